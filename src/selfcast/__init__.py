@@ -1,0 +1,36 @@
+"""Reinforcement learning for reasoning models that forecast their own attempts."""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from selfcast.config.schema import Config as Config
+    from selfcast.errors import SelfcastError as SelfcastError
+    from selfcast.method.forecast import Forecast as Forecast
+    from selfcast.method.forecast import parse_forecast as parse_forecast
+    from selfcast.method.forecast_reward import Solution as Solution
+    from selfcast.method.forecast_reward import score_forecast as score_forecast
+    from selfcast.tasks.grading.graders import grade as grade
+    from selfcast.training.api import train as train
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+# Imported on first use, so that `import selfcast` and `selfcast --help` stay instant.
+_HOMES = {
+    "Config": "config.schema",
+    "Forecast": "method.forecast",
+    "SelfcastError": "errors",
+    "Solution": "method.forecast_reward",
+    "grade": "tasks.grading.graders",
+    "parse_forecast": "method.forecast",
+    "score_forecast": "method.forecast_reward",
+    "train": "training.api",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'selfcast' has no attribute {name!r}")
+    return getattr(import_module(f"selfcast.{_HOMES[name]}"), name)

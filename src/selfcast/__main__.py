@@ -1,0 +1,3 @@
+from selfcast.cli.app import main
+
+main()

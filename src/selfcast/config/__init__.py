@@ -1,0 +1,1 @@
+"""Typed settings from defaults, presets, TOML and flags."""

@@ -1,0 +1,81 @@
+"""Building a Config from a file and overrides, and writing one back."""
+
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from selfcast.config.presets import Settings, merge, method_preset
+from selfcast.config.schema import Config
+from selfcast.errors import SelfcastError, explained
+
+ConfigSource = Config | Mapping[str, Any] | str | Path
+
+
+def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
+    """Resolve a Config, a dict or a TOML file, with `overrides` on top."""
+    if isinstance(source, Config):
+        settings = source.model_dump(exclude_unset=True)
+    elif isinstance(source, Mapping):
+        settings = dict(source)
+    else:
+        with explained(f"cannot read the config {source}", OSError, ValueError):
+            settings = tomllib.loads(Path(source).expanduser().read_text(encoding="utf-8-sig"))
+    overrides = overrides or {}
+    if overrides.get("method") not in (None, settings.get("method")):
+        # A resolved config spells out its own method's switches; another method has to replace them.
+        settings = merge(settings, method_preset(overrides))
+    try:
+        return Config.model_validate(merge(settings, overrides))
+    except ValidationError as error:
+        raise SelfcastError("; ".join(map(_describe, error.errors()))) from None
+
+
+def parse_assignments(assignments: Iterable[str]) -> Settings:
+    """Read `section.key=value` items. A value is TOML, or else plain text."""
+    layers = []
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip():
+            raise SelfcastError(f"--set needs section.key=value, not {assignment!r}")
+        value: Any = {"true": True, "false": False}.get(text.lower(), text)
+        with suppress(tomllib.TOMLDecodeError):
+            value = tomllib.loads(f"value = {text}")["value"]
+        for name in reversed(key.strip().split(".")):
+            value = {name: value}
+        layers.append(value)
+    return merge(*layers)
+
+
+def to_toml(config: Config) -> str:
+    return tomli_w.dumps(config.model_dump(exclude_none=True), multiline_strings=True)
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested settings as (`section.key`, value) pairs."""
+    for key, value in settings.items():
+        if isinstance(value, Mapping) and value:
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _describe(error: ErrorDetails) -> str:
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] == "missing":
+        return f"{key} is not set: pass --{key} or put it in the config"
+    if error["type"] == "extra_forbidden":
+        known = [name for name, _ in flatten(Config(model="-", data="-").model_dump())]
+        same_name = [name for name in known if name.split(".")[-1] == error["loc"][-1]]
+        close = same_name or get_close_matches(key, known, n=1)
+        return f"unknown setting {key}" + (f" (did you mean {' or '.join(close)}?)" if close else "")
+    message = "must be a section of settings" if error["type"] == "model_type" else error["msg"]
+    message = message.removeprefix("Value error, ").removeprefix("Input ")
+    subject = key if isinstance(error["input"], Mapping) else f"{key} = {error['input']!r}"
+    return f"{subject}: {message}" if key else message

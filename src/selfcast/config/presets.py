@@ -1,0 +1,33 @@
+"""Named bundles of settings. They lie above the defaults and below whatever the user sets."""
+
+from collections.abc import Mapping
+from typing import Any
+
+Settings = dict[str, Any]
+
+METHODS: dict[str, Settings] = {
+    "grpo": {"forecast": {"enabled": False}, "dynamic_sampling": {"enabled": False}},
+    "dapo": {"forecast": {"enabled": False}, "dynamic_sampling": {"enabled": True}},
+    "mapr": {"forecast": {"enabled": True, "notion_rule": "count"}, "dynamic_sampling": {"enabled": False}},
+}
+DEFAULT_METHOD = "mapr"
+ARITHMETIC = "arithmetic"
+
+
+def merge(*layers: Mapping[str, Any]) -> Settings:
+    """Merge nested settings; later layers win."""
+    merged: Settings = {}
+    for layer in layers:
+        for key, value in layer.items():
+            both_tables = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+            merged[key] = merge(merged[key], value) if both_tables else value
+    return merged
+
+
+def method_preset(settings: Mapping[str, Any]) -> Settings:
+    return METHODS.get(str(settings.get("method", DEFAULT_METHOD)), {})
+
+
+def with_presets(settings: Mapping[str, Any]) -> Settings:
+    task = {"reward": {"grader": "last-number"}} if settings.get("data") == ARITHMETIC else {}
+    return merge(method_preset(settings), task, settings)

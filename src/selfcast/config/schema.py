@@ -1,0 +1,261 @@
+"""Every setting of a training run, with its default and meaning."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from selfcast.config.presets import DEFAULT_METHOD, METHODS, with_presets
+
+
+def _has_problem(template: str) -> str:
+    if "{problem}" not in template:
+        raise ValueError("must contain {problem}")
+    return template
+
+
+Location = Annotated[
+    str, Field(min_length=1), BeforeValidator(lambda path: os.fspath(path) if isinstance(path, Path) else path)
+]
+Template = Annotated[str, AfterValidator(_has_problem)]
+Share = Annotated[float, Field(gt=0, le=1)]
+GroupSize = Annotated[int, Field(ge=2)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class DatasetConfig(Section):
+    problem_column: str | None = None
+    """The column that holds the problem. Unset: found by its name."""
+    answer_column: str | None = None
+    """The column that holds the answer. Unset: found by its name."""
+    seed: NonNegativeInt = 0
+    """Generates `arithmetic` and picks the held-out problems, so that runs with different seeds share them."""
+
+
+class PromptConfig(Section):
+    solution: Template | None = None
+    """The solution prompt. Unset: the problem, then the answer format that the grader needs, if any."""
+    forecast: Template | None = None
+    """The forecast prompt; `{max_length}` stands for `max_new_tokens`. Unset: the built-in one."""
+    system: str | None = None
+    """A system message, for problems that bring none."""
+    chat: bool | None = None
+    """Whether to apply the chat template. Unset: yes, unless the model is a base model."""
+    template_options: dict[str, JsonValue] = {}
+    """Passed to the chat template, such as `{enable_thinking = false}`."""
+    max_tokens: PositiveInt = 2048
+    """Problems with a longer solution prompt are left out and reported, never cut."""
+
+
+class SamplingConfig(Section):
+    temperature: PositiveFloat = 1.0
+    """Used by the sampler and the learner alike."""
+    top_p: Share = 1.0
+    """Nucleus sampling; the learner renormalises in the same way."""
+
+
+class RewardConfig(Section):
+    grader: Literal["math", "last-number"] = "math"
+    """How an answer is found and compared. `arithmetic` defaults to `last-number`."""
+    function: str | None = None
+    """Your own reward in place of the grader, as `file.py:name` or `module:name`."""
+    correct_at: float = 1.0
+    """The least reward from your own function that counts as a right solution."""
+    overlong_tokens: NonNegativeInt = 0
+    """DAPO's overlong penalty grows from 0 to 1 over this many tokens before the limit. 0 is off."""
+
+
+class ForecastConfig(Section):
+    enabled: bool = True
+    """Sample and train forecasts. Set by `method`."""
+    samples: GroupSize | None = None
+    """Forecasts per problem (M). Unset: as many as solutions."""
+    format: Literal["guided", "free"] = "guided"
+    """`guided` decodes the object under a grammar; `free` is the paper's, for models that can follow the prompt."""
+    reasoning_tokens: NonNegativeInt | None = None
+    """The budget for reasoning before the object. Unset: a third of `max_new_tokens` if guided, all of it if free."""
+    max_notions: PositiveInt = 4
+    """The most notions in a guided forecast."""
+    notion_rule: Literal["count", "rate"] = "count"
+    """Whether a positive notion is in more right solutions than wrong ones, or in a larger share of them."""
+    difficulty_weight: NonNegativeFloat = 1.0
+    """Weight of the pass-rate reward in the weighted mean."""
+    length_weight: NonNegativeFloat = 1.0
+    """Weight of the length reward."""
+    notion_weight: NonNegativeFloat = 1.0
+    """Weight of the notion reward."""
+
+    @model_validator(mode="after")
+    def _has_a_reward(self) -> Self:
+        if self.enabled and not (self.difficulty_weight or self.length_weight or self.notion_weight):
+            raise ValueError("all three weights are 0; to train without forecasts use method grpo")
+        return self
+
+
+class CloningConfig(Section):
+    enabled: bool = True
+    """Clone expert forecasts, where forecasts are enabled."""
+    buffer: PositiveInt = 128
+    """Experts to collect before training on them."""
+    updates: PositiveInt = 5
+    """Cross-entropy updates on each full buffer."""
+    min_notion_reward: Share = 0.2
+    """The least notion reward of an expert."""
+    max_age: NonNegativeInt = 32
+    """Experts older than this many steps are dropped."""
+
+
+class DynamicSamplingConfig(Section):
+    enabled: bool = False
+    """Drop groups without signal and sample more problems. Set by `method`."""
+    max_rounds: PositiveInt = 4
+    """After this many rounds the step trains on what it has."""
+
+
+class LossConfig(Section):
+    aggregation: Literal["token-mean", "sequence-mean", "constant"] = "token-mean"
+    """Divide by the step's sampled tokens, average per sequence first, or divide by sequences x `max_new_tokens`."""
+    scale_by_std: bool = True
+    """Divide advantages by the group's standard deviation. Dr. GRPO is `false` with `constant`."""
+    clip_low: Share = 0.2
+    """The ratio is clipped below at 1 - `clip_low`."""
+    clip_high: PositiveFloat = 0.28
+    """The ratio is clipped above at 1 + `clip_high`."""
+    updates: PositiveInt = 1
+    """Optimiser updates on each batch."""
+    kl: NonNegativeFloat = 0.0
+    """Weight of a KL term against the starting model."""
+
+
+class OptimizerConfig(Section):
+    warmup_steps: NonNegativeInt = 0
+    """The learning rate rises linearly over these steps, then stays constant."""
+    weight_decay: NonNegativeFloat = 0.1
+    """AdamW's decay, on matrices only."""
+    beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """AdamW's first-moment decay."""
+    beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
+    """AdamW's second-moment decay."""
+    max_grad_norm: PositiveFloat = 1.0
+    """The gradient's norm is clipped to this."""
+
+
+class EvalConfig(Section):
+    every: NonNegativeInt = 25
+    """Evaluate before training, every so many steps and at the end. 0 is off, and holds nothing out."""
+    data: Location | None = None
+    """Held-out problems. Unset: up to a fifth of `data` is held out."""
+    problems: PositiveInt = 256
+    """The most problems to hold out of `data`."""
+    samples: PositiveInt = 1
+    """Solutions per held-out problem."""
+    temperature: NonNegativeFloat = 0.0
+    """0 is greedy."""
+
+
+class CheckpointConfig(Section):
+    every: NonNegativeInt = 25
+    """Save every so many steps and at the end. 0 saves at the end only."""
+    keep: PositiveInt = 2
+    """How many checkpoints to keep."""
+
+
+class ComputeConfig(Section):
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    """`auto`, `cpu`, `cuda` or `cuda:N`."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """Of the computation; master weights are always fp32. `auto` is bf16 where the hardware has it."""
+    micro_batch_tokens: PositiveInt | None = None
+    """Tokens per forward and backward pass. It changes memory, not the gradient. Unset: sized for the device."""
+    cache_tokens: PositiveInt | None = None
+    """Tokens in the sampler's key-value cache. Unset: sized for the device."""
+
+
+class Config(Section):
+    model: Location
+    """A Hugging Face causal language model: a hub name or a folder."""
+    data: Location
+    """A file of problems and answers, or `arithmetic`."""
+    method: str = DEFAULT_METHOD
+    """A preset over the settings below: `grpo`, `dapo` or `mapr`."""
+    steps: PositiveInt = 100
+    """Training steps in all. Raise it to extend a run."""
+    problems_per_step: PositiveInt = 8
+    """Problems in a step."""
+    samples: GroupSize = 8
+    """Solutions per problem (G)."""
+    max_new_tokens: PositiveInt = 512
+    """The limit on a solution. One that is cut off here is wrong."""
+    lr: PositiveFloat = 1e-6
+    """AdamW's learning rate."""
+    seed: NonNegativeInt = 0
+    """Fixes the order of problems and all sampling."""
+    out: Location | None = None
+    """The run folder. Unset: `runs/MODEL-DATA-METHOD`."""
+
+    dataset: DatasetConfig = DatasetConfig()
+    prompt: PromptConfig = PromptConfig()
+    sampling: SamplingConfig = SamplingConfig()
+    reward: RewardConfig = RewardConfig()
+    forecast: ForecastConfig = ForecastConfig()
+    cloning: CloningConfig = CloningConfig()
+    dynamic_sampling: DynamicSamplingConfig = DynamicSamplingConfig()
+    loss: LossConfig = LossConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    compute: ComputeConfig = ComputeConfig()
+
+    @property
+    def folder(self) -> Path:
+        name = f"{Path(self.model).name}-{Path(self.data).stem}-{self.method}"
+        return Path(self.out or Path("runs") / re.sub(r"[^\w.-]", "_", name)).expanduser()
+
+    @property
+    def forecast_samples(self) -> int:
+        return self.forecast.samples or self.samples
+
+    @property
+    def reasoning_tokens(self) -> int:
+        if self.forecast.reasoning_tokens is not None:
+            return self.forecast.reasoning_tokens
+        return self.max_new_tokens // 3 if self.forecast.format == "guided" else self.max_new_tokens
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_presets(cls, settings: Any) -> Any:
+        return with_presets(settings) if isinstance(settings, Mapping) else settings
+
+    @field_validator("method")
+    @classmethod
+    def _is_known(cls, method: str) -> str:
+        if method not in METHODS:
+            raise ValueError(f"must be one of {', '.join(METHODS)}")
+        return method
+
+    @model_validator(mode="after")
+    def _penalty_fits(self) -> Self:
+        if self.reward.overlong_tokens > self.max_new_tokens:
+            raise ValueError("reward.overlong_tokens cannot exceed max_new_tokens")
+        return self

@@ -1,0 +1,106 @@
+"""One forward and backward pass: the log-probabilities of some examples' tokens, and the gradient of a loss on them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from selfcast.learning.examples import Example
+from selfcast.models.distribution import Allowed, Distribution
+from selfcast.models.prefix_tree import PrefixTree, split_by_tokens
+from selfcast.models.tree_attention import tree_attention, tree_hidden_states
+
+_CHUNK_LOGITS = 1 << 24
+
+# (indices of scored tokens, their log-probabilities) -> their summed loss
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    """Some rows of the output layer, and the scored tokens that they predict."""
+
+    rows: slice
+    allowed: list[Allowed | None]
+    targets: Tensor  # indices of scored tokens
+    drawn: tuple[Tensor, Tensor]  # each one's row in the chunk, and its token
+
+
+class MicroBatch:
+    """Scored tokens are numbered through the examples, in order.
+
+    The tuned path packs the examples as a prefix tree. The general path pads them on the right, which a causal model
+    cannot see.
+    """
+
+    def __init__(self, examples: Sequence[Example], tuned: bool, device: torch.device) -> None:
+        self._examples, self._device = examples, device
+        sequences = [example.inputs for example in examples]
+        self._tree = PrefixTree.of(sequences) if tuned else None
+        self._width = max(map(len, sequences))
+        padded = np.arange(len(examples) * self._width).reshape(-1, self._width)
+        rows: dict[tuple[int, Allowed | None], int] = {}  # tokens that follow the same node share its logits
+        targets: list[tuple[int, int]] = []
+        for example, path in zip(examples, self._tree.paths if self._tree else padded, strict=True):
+            nodes = path[len(example.prompt) - 1 :].tolist()
+            for position in example.scored:
+                row = rows.setdefault((nodes[position], example.allowed.get(position)), len(rows))
+                targets.append((row, example.response[position]))
+        self._nodes = torch.tensor([node for node, _ in rows], device=device)
+        self._allowed = [allowed for _, allowed in rows]
+        self._target_rows, self._target_tokens = torch.tensor(targets).T
+
+    def logprobs(self, model: PreTrainedModel, distribution: Distribution, loss: Loss | None = None) -> Tensor:
+        """Each scored token's log-probability. With a `loss`, its gradient is accumulated too.
+
+        The output layer runs forward and backward a chunk at a time, so a batch's logits never exist at once.
+        """
+        result = torch.empty(len(self._target_rows), device=self._device)
+        with torch.set_grad_enabled(loss is not None):
+            features, head = self._features(model)
+            feature_grads = []
+            for chunk in self._chunks(len(model.get_output_embeddings().weight)):
+                inputs = features[chunk.rows].detach().requires_grad_(loss is not None)
+                logprobs = distribution.scores(head(inputs), chunk.allowed, chunk.drawn).log_softmax(-1)[chunk.drawn]
+                result[chunk.targets] = logprobs.detach()
+                if loss:
+                    loss(chunk.targets, logprobs).backward()
+                    feature_grads.append(inputs.grad)
+            if loss:
+                features.backward(torch.cat(feature_grads))
+        return result
+
+    def _features(self, model: PreTrainedModel) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """A vector for each row, and the function that turns such vectors into logits."""
+        if self._tree:
+            attend = tree_attention(self._tree, self._device, model.dtype)
+            return tree_hidden_states(model, self._tree, attend)[self._nodes], model.get_output_embeddings()
+        padded = [
+            example.inputs + example.inputs[-1:] * (self._width - len(example.inputs)) for example in self._examples
+        ]
+        tokens = torch.tensor(padded, device=self._device)
+        logits = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
+        return logits.flatten(0, 1)[self._nodes], torch.clone
+
+    def _chunks(self, vocabulary: int) -> Iterator[_Chunk]:
+        size = max(1, _CHUNK_LOGITS // vocabulary)
+        for start in range(0, len(self._nodes), size):
+            rows = slice(start, start + size)
+            targets = ((self._target_rows >= start) & (self._target_rows < rows.stop)).nonzero().squeeze(1)
+            drawn = (self._target_rows[targets] - start).to(self._device), self._target_tokens[targets].to(self._device)
+            yield _Chunk(rows, self._allowed[rows], targets.to(self._device), drawn)
+
+
+def split_examples(examples: Sequence[Example], budget: int, tuned: bool) -> list[list[int]]:
+    """Split examples, by index, into micro-batches of at most `budget` computed tokens, or of one longer example."""
+    if tuned:
+        return split_by_tokens([example.inputs for example in examples], budget)
+    batches: list[list[int]] = []
+    for index in sorted(range(len(examples)), key=lambda index: -len(examples[index].inputs)):
+        if not batches or (len(batches[-1]) + 1) * len(examples[batches[-1][0]].inputs) > budget:
+            batches.append([])
+        batches[-1].append(index)
+    return batches

@@ -1,0 +1,39 @@
+"""Expert cloning: good forecasts, corrected with what really happened, become supervised examples."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+
+from selfcast.method.forecast import PASS_RATE_SCALE, Forecast, with_object
+from selfcast.method.forecast_reward import ForecastReward, Outcome
+
+
+@dataclass(frozen=True)
+class ScoredForecast:
+    text: str
+    forecast: Forecast
+    reward: ForecastReward
+
+
+@dataclass(frozen=True)
+class Expert:
+    step: int
+    prompt: list[int]
+    response: list[int]
+
+
+def expert_text(forecasts: Sequence[ScoredForecast], outcome: Outcome, min_notion_reward: float) -> str | None:
+    """The forecast with the best notions, given the true pass rate and length; None if none is good enough."""
+    best = max(forecasts, key=lambda scored: scored.reward.notion)
+    if best.reward.notion < min_notion_reward:
+        return None
+    pass_rate, length = round(PASS_RATE_SCALE * outcome.pass_rate), round(median(outcome.right_lengths))
+    return with_object(best.text, replace(best.forecast, pass_rate=pass_rate, length=length))
+
+
+def refill(
+    buffer: Iterable[Expert], new: Iterable[Expert], step: int, size: int, max_age: int
+) -> tuple[list[Expert], list[Expert]]:
+    """Add to the buffer and drop stale entries. Returns the experts to train on now, and the buffer that remains."""
+    experts = [expert for expert in (*buffer, *new) if step - expert.step <= max_age]
+    return (experts, []) if len(experts) >= size else ([], experts)

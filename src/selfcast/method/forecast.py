@@ -1,0 +1,99 @@
+"""The written forecast: its format, and reading it back."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from selfcast.method.loose_json import as_number, find_objects
+
+OPENING, CLOSING = "<meta>", "</meta>"
+PASS_RATE_SCALE = 8
+_KEYS = _NOTIONS, _PASS_RATE, _LENGTH = "math_notion", "pass_rate", "solution_length"
+_NOTION_BYTES = 48
+_TAG = re.compile(r"<(/?)(meta|think)>", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """A field is None where it was missing or invalid."""
+
+    notions: list[str] | None = None
+    pass_rate: int | None = None
+    length: int | None = None
+
+    @property
+    def valid(self) -> bool:
+        return None not in (self.notions, self.pass_rate, self.length)
+
+    def to_json(self) -> str:
+        return json.dumps(
+            dict(zip(_KEYS, (self.notions, self.pass_rate, self.length), strict=True)), ensure_ascii=False
+        )
+
+
+def parse_forecast(text: str, max_length: int = 8192) -> Forecast:
+    """Read the last complete forecast object that follows the reasoning."""
+    fields: dict[str, object] = {}
+    for start, end in _spans_after_reasoning(text):
+        for candidate in find_objects(text[start:end]):
+            if not candidate.keys().isdisjoint(_KEYS):
+                fields = candidate
+    notions = fields.get(_NOTIONS)
+    return Forecast(
+        notions=notions if isinstance(notions, list) and all(isinstance(item, str) for item in notions) else None,
+        pass_rate=_whole_number(fields.get(_PASS_RATE), 0, PASS_RATE_SCALE),
+        length=_whole_number(fields.get(_LENGTH), 1, max_length),
+    )
+
+
+def with_object(text: str, forecast: Forecast) -> str:
+    """The reasoning of `text`, followed by another forecast object."""
+    spans = _spans_after_reasoning(text)
+    reasoning = text[: spans[0][0]] if spans else ""
+    return f"{reasoning}\n{forecast.to_json()}".lstrip("\n")
+
+
+def forecast_schema(max_length: int, max_notions: int) -> dict[str, Any]:
+    """A JSON schema whose every instance is a valid forecast."""
+    # One alternative per UTF-8 width bounds a notion in bytes, and so in tokens.
+    ranges = ("", "\u00a0-\u07ff", "\u00a0-\ud7ff")
+    notion = "|".join(f"[ !#-;=?-\\[\\]-~{wide}]{{1,{_NOTION_BYTES // width}}}" for width, wide in enumerate(ranges, 1))
+    items = {"type": "string", "pattern": f"^({notion})$"}
+    return {
+        "type": "object",
+        "properties": {
+            _NOTIONS: {"type": "array", "items": items, "minItems": 1, "maxItems": max_notions},
+            _PASS_RATE: {"type": "integer", "minimum": 0, "maximum": PASS_RATE_SCALE},
+            _LENGTH: {"type": "integer", "minimum": 1, "maximum": max_length},
+        },
+        "required": list(_KEYS),
+        "additionalProperties": False,
+    }
+
+
+def longest_ending(max_length: int, max_notions: int) -> int:
+    """The most tokens that the closing tag, an instance of the schema and an end token can take."""
+    longest = Forecast(["x" * _NOTION_BYTES] * max_notions, PASS_RATE_SCALE, max_length)
+    return len(f"\n{CLOSING}\n{longest.to_json()}") + 1
+
+
+def _spans_after_reasoning(text: str) -> list[tuple[int, int]]:
+    spans: list[tuple[int, int]] = []
+    inside, start = None, 0
+    for tag in _TAG.finditer(text):
+        closes, name = bool(tag[1]), tag[2].lower()
+        if inside is None and not closes:
+            if start:
+                spans.append((start, tag.start()))
+            inside = name
+        elif inside is None:  # the prompt opened this reasoning, so all before the tag is a draft
+            spans, start = [], tag.end()
+        elif closes and name == inside:
+            inside, start = None, tag.end()
+    return spans if inside else [*spans, (start, len(text))]
+
+
+def _whole_number(value: object, lowest: int, highest: int) -> int | None:
+    number = as_number(value.strip()) if isinstance(value, str) else value
+    return int(number) if isinstance(number, float) and lowest <= number <= highest and number.is_integer() else None

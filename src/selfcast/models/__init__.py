@@ -1,0 +1,1 @@
+"""What the sampler and the learner share: the model, its attention and its token distribution."""

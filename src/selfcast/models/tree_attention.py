@@ -1,0 +1,82 @@
+"""Attention over a prefix tree: each token sees itself and its ancestors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from selfcast.models.policy import Attend, hidden_states
+from selfcast.models.prefix_tree import PrefixTree
+
+_BLOCK = 128  # queries per matrix product: larger blocks waste work on masked pairs, smaller ones on overhead
+
+
+class BlockAttention:
+    """Plain matrix products over blocks of consecutive nodes. On CPU they beat the fused kernels two to three times."""
+
+    def __init__(self, tree: PrefixTree, device: torch.device, dtype: torch.dtype) -> None:
+        self.blocks: list[tuple[slice, Tensor, Tensor]] = []
+        for start in range(0, len(tree.tokens), _BLOCK):
+            stop = min(start + _BLOCK, len(tree.tokens))
+            keys, queries = np.flatnonzero(tree.ends[:stop] > start), np.arange(start, stop)[:, None]
+            unseen = torch.from_numpy((keys > queries) | (tree.ends[keys] <= queries))
+            mask = torch.zeros(unseen.shape, dtype=dtype).masked_fill_(unseen, -torch.inf)
+            self.blocks.append((slice(start, stop), torch.from_numpy(keys).to(device), mask[:, None].to(device)))
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        return _BlockAttention.apply(query, key, value, scale, self.blocks)
+
+
+def _by_head(states: Tensor, key_heads: int) -> Tensor:
+    """[tokens, heads, size] as [key heads, tokens, heads per key head, size]."""
+    return states.unflatten(1, (key_heads, -1)).transpose(0, 1)
+
+
+def _weights(queries: Tensor, keys: Tensor, mask: Tensor) -> Tensor:
+    scores = queries @ keys.mT
+    scores.unflatten(1, (len(mask), -1)).add_(mask)
+    return scores.softmax(-1)
+
+
+class _BlockAttention(torch.autograd.Function):
+    """Recomputes the weights in the backward pass, so memory stays linear in the tokens."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, blocks: Any) -> Tensor:
+        heads = key.shape[1]
+        output = query.new_empty(query.shape)
+        query = _by_head(query * scale, heads).contiguous()
+        key, value = key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
+        for span, seen, mask in blocks:
+            weights = _weights(query[:, span].flatten(1, 2), key.index_select(1, seen), mask)
+            _by_head(output, heads)[:, span] = (weights @ value.index_select(1, seen)).unflatten(1, (len(mask), -1))
+        ctx.save_for_backward(query, key, value)
+        ctx.scale, ctx.blocks = scale, blocks
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        query, key, value = ctx.saved_tensors
+        heads = len(key)
+        query_grad = output_grad.new_empty(output_grad.shape)
+        key_grad, value_grad = (key.new_zeros(key.shape[1], heads, key.shape[2], dtype=torch.float32) for _ in range(2))
+        for span, seen, mask in ctx.blocks:
+            queries, keys = query[:, span].flatten(1, 2).contiguous(), key.index_select(1, seen)
+            weights, grad = _weights(queries, keys, mask), _by_head(output_grad, heads)[:, span].flatten(1, 2)
+            weight_grad = grad @ value.index_select(1, seen).mT
+            score_grad = torch._softmax_backward_data(weight_grad, weights, -1, weights.dtype)
+            _by_head(query_grad, heads)[:, span] = (score_grad @ keys).unflatten(1, (len(mask), -1))
+            key_grad.index_add_(0, seen, (score_grad.mT @ queries).transpose(0, 1).float().contiguous())
+            value_grad.index_add_(0, seen, (weights.mT @ grad).transpose(0, 1).float().contiguous())
+        return query_grad.mul_(ctx.scale), key_grad.to(key.dtype), value_grad.to(key.dtype), None, None
+
+
+def tree_attention(tree: PrefixTree, device: torch.device, dtype: torch.dtype) -> Attend:
+    return BlockAttention(tree, device, dtype)
+
+
+def tree_hidden_states(model: PreTrainedModel, tree: PrefixTree, attend: Attend) -> Tensor:
+    tokens, positions = (torch.from_numpy(part).to(model.device) for part in (tree.tokens, tree.positions))
+    return hidden_states(model, tokens, positions, attend)

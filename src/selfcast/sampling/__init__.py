@@ -1,0 +1,1 @@
+"""The Sampler protocol and the embedded sampler."""

@@ -1,0 +1,151 @@
+"""The key-value cache and decoding attention, in operations that run on any device and are fastest on CPU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+from transformers import PreTrainedConfig
+
+from selfcast.models.policy import Attend
+from selfcast.sampling.scheduler import PAGE, Row
+
+
+@dataclass(frozen=True)
+class Geometry:
+    layers: int
+    heads: int
+    key_heads: int
+    head_size: int
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig) -> Self:
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        return cls(config.num_hidden_layers, config.num_attention_heads, config.num_key_value_heads, head_size)
+
+    def bytes_per_token(self, dtype: torch.dtype) -> int:
+        return 2 * self.layers * self.key_heads * self.head_size * dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a batch's rows are in the cache, and which of them share a prefix."""
+
+    own_starts: Tensor  # per row
+    own_lengths: Tensor  # per row, with the token being fed
+    prefix_of_row: Tensor
+    seat_of_row: Tensor  # its rank among the rows of its prefix
+    prefix_starts: Tensor  # per prefix
+    prefix_lengths: Tensor
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> Self:
+        prefixes: dict[int, list[int]] = {}  # start -> index, length, rows so far
+        per_row = []
+        for row in rows:
+            prefix = prefixes.setdefault(row.shared.start, [len(prefixes), row.prefix_length, 0])
+            per_row.append((row.own.start, row.draft.fed + 1, prefix[0], prefix[2]))
+            prefix[2] += 1
+        per_prefix = [(start, length) for start, (_, length, _) in prefixes.items()]
+        return cls(*torch.tensor(per_row).T, *torch.tensor(per_prefix).T)
+
+
+class Cache:
+    """One preallocated pool, [layer, keys or values, key head, token, head size].
+
+    A prefix is attended to once for all its rows, by a matrix product. A row's own tokens have too few queries for
+    that, so `embedding_bag`, a weighted sum of table rows, reads them in place; for this their keys are stored
+    transposed within each page.
+    """
+
+    def __init__(self, geometry: Geometry, capacity: int, device: torch.device, dtype: torch.dtype) -> None:
+        self.geometry, self.capacity = geometry, capacity
+        shape = (geometry.layers, 2, geometry.key_heads, capacity, geometry.head_size)
+        # Zeros, since masked entries are read too. NumPy's cost no memory until they are written.
+        if device.type == "cpu":
+            zeros = np.zeros(capacity * geometry.bytes_per_token(dtype), np.uint8)
+            self.pool = torch.from_numpy(zeros).view(dtype).view(shape)
+        else:
+            self.pool = torch.zeros(shape, dtype=dtype, device=device)
+
+    def store_prefixes(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> None:
+        self.pool[layer, 0, :, slots] = key.transpose(0, 1)
+        self.pool[layer, 1, :, slots] = value.transpose(0, 1)
+
+    def decoding(self, layout: Layout) -> Attend:
+        """Attention for one new token per row, which it also stores."""
+        return _Decoding(self, layout)
+
+
+class _Decoding:
+    def __init__(self, cache: Cache, layout: Layout) -> None:
+        self.pool = cache.pool
+        heads, key_heads, size = cache.geometry.heads, cache.geometry.key_heads, cache.geometry.head_size
+        rows, prefixes = len(layout.own_starts), len(layout.prefix_starts)
+        group, seats = heads // key_heads, int(layout.seat_of_row.max()) + 1
+        # Rounded up, so that the matrix products keep their shapes and the kernels built for them.
+        self.prefix_width = (int(layout.prefix_lengths.max()) // 16 + 1) * 16
+        self.pages = -(-int(layout.own_lengths.max()) // PAGE)
+        self.prefix_shape = (prefixes * key_heads, -1, size)
+        self.own_width = int(layout.own_lengths.max())
+        device = cache.pool.device
+
+        def indices(values: Tensor) -> Tensor:
+            return values.flatten().to(device, torch.int32)
+
+        def count(stop: int, step: int = 1) -> Tensor:
+            return torch.arange(0, stop * step, step, dtype=torch.int32)
+
+        head_starts = count(key_heads, cache.capacity)[:, None]
+        starts, last = layout.own_starts[:, None, None].int() + head_starts, layout.own_lengths[:, None, None].int() - 1
+        slots = (starts + last).long()  # [row, key head, 1]
+        self.new_values = slots.flatten().to(device)
+        self.new_keys = ((slots - slots % PAGE) * size + slots % PAGE + count(size, PAGE)).flatten().to(device)
+
+        starts = starts.repeat_interleave(group, 1)
+        pages = starts // PAGE + count(self.pages).minimum(last // PAGE)
+        self.key_rows = indices(pages[..., None] * size + count(size))
+        self.key_bags = indices(count(rows * heads * self.pages, size))
+        self.value_rows = indices(starts + count(self.own_width).minimum(last))
+        self.value_bags = indices(count(rows * heads, self.own_width))
+
+        prefix_lengths = layout.prefix_lengths[:, None, None]
+        within = count(self.prefix_width).minimum((prefix_lengths - 1).clamp(min=0))
+        self.prefix_rows = indices(layout.prefix_starts[:, None, None] + head_starts + within)
+        # Queries sit in a [prefix, key head, seat, head of the group] grid; an empty seat repeats query 0.
+        grid = torch.arange(prefixes * heads * seats).view(prefixes, key_heads, seats, group)
+        self.seated = grid[layout.prefix_of_row, :, layout.seat_of_row].flatten().to(device)
+        self.sitter = torch.zeros(grid.numel(), dtype=torch.int64, device=device)
+        self.sitter[self.seated] = torch.arange(rows * heads, device=device)
+
+        beyond_prefix = count(self.prefix_width) >= prefix_lengths[layout.prefix_of_row]
+        unseen = torch.cat([beyond_prefix, count(self.own_width) > last], -1)
+        self.mask = torch.zeros(unseen.shape, dtype=cache.pool.dtype).masked_fill_(unseen, -torch.inf).to(device)
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        rows, heads, size = query.shape
+        keys, values = self.pool[layer].view(2, -1, size)
+        keys.view(-1).index_copy_(0, self.new_keys, key.flatten())
+        values.index_copy_(0, self.new_values, value.flatten(0, 1))
+        query = (query * scale).flatten(0, 1)
+
+        seated = query.index_select(0, self.sitter).view(self.prefix_shape)
+        prefix_scores = seated @ keys.index_select(0, self.prefix_rows).view(self.prefix_shape).mT
+        per_page = query[:, None].expand(-1, self.pages, -1).flatten()
+        own_scores = _weighted_sums(keys.view(-1, PAGE), self.key_rows, self.key_bags, per_page).view(rows * heads, -1)
+        scores = torch.cat(
+            [prefix_scores.flatten(0, 1).index_select(0, self.seated), own_scores[:, : self.own_width]], 1
+        )
+        weights = scores.view(rows, heads, -1).add_(self.mask).softmax(-1).flatten(0, 1)
+
+        prefix_weights = weights[:, : self.prefix_width].index_select(0, self.sitter).view(prefix_scores.shape)
+        from_prefix = prefix_weights @ values.index_select(0, self.prefix_rows).view(self.prefix_shape)
+        output = _weighted_sums(values, self.value_rows, self.value_bags, weights[:, self.prefix_width :].flatten())
+        return output.add_(from_prefix.flatten(0, 1).index_select(0, self.seated)).view(rows, heads, size)
+
+
+def _weighted_sums(table: Tensor, rows: Tensor, bags: Tensor, weights: Tensor) -> Tensor:
+    return embedding_bag(rows, table, bags, mode="sum", per_sample_weights=weights)

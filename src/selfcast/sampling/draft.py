@@ -1,0 +1,67 @@
+"""One completion while it is being written."""
+
+import math
+from collections.abc import Set
+
+import numpy as np
+
+from selfcast.errors import SelfcastError
+from selfcast.models.distribution import Allowed
+from selfcast.sampling.guide import Guide
+from selfcast.sampling.protocol import Completion, Request
+
+
+class Draft:
+    def __init__(self, request: Request, sample: int, end_tokens: Set[int], guide: Guide | None) -> None:
+        self.request = request
+        self.completion = Completion()
+        self.finished = False
+        self.fed = 0  # tokens that the model has read, counted from the prompt's last
+        self._sample, self._end_tokens, self._guide = sample, end_tokens, guide
+        self._uniforms: list[float] = []
+        self._insert()
+
+    @property
+    def next_input(self) -> int:
+        return self.completion.tokens[self.fed - 1] if self.fed else self.request.prompt[-1]
+
+    @property
+    def choosing(self) -> bool:
+        """Whether the model's output for `next_input` picks a token, rather than being followed by a known one."""
+        return not self.finished and self.fed == len(self.completion.tokens)
+
+    @property
+    def allowed(self) -> Allowed | None:
+        return self._guide.allowed if self._guide else None
+
+    def uniform(self, ahead: int = 0) -> float:
+        """The random number for the next token, or for one further ahead."""
+        position = self.fed + ahead
+        if position >= len(self._uniforms):
+            generator = np.random.default_rng([self._sample, *self.request.seed])
+            self._uniforms = generator.random(2 * position + 64, dtype=np.float32).tolist()
+        return self._uniforms[position]
+
+    def choose(self, token: int, logprob: float) -> None:
+        if not math.isfinite(logprob):
+            raise SelfcastError("the model's output is not finite: its weights are damaged, or lr is far too high")
+        if self._guide:
+            self.completion.allowed[len(self.completion.tokens)] = self._guide.allowed
+            self._guide.accept(token)
+        self._append(token, logprob)
+        self._insert()
+
+    def _insert(self) -> None:
+        for token in self._guide.insertions() if self._guide else ():
+            if not self.finished:
+                self.completion.inserted.add(len(self.completion.tokens))
+                self._append(token, 0.0)
+
+    def _append(self, token: int, logprob: float) -> None:
+        self.completion.tokens.append(token)
+        self.completion.logprobs.append(logprob)
+        if token in self._end_tokens:
+            self.completion.stop = "end"
+        self.finished = token in self._end_tokens or len(self.completion.tokens) == self.request.max_tokens
+        if self.finished:
+            self._uniforms = []

@@ -1,0 +1,40 @@
+"""Drawing tokens from logits."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from selfcast.models.distribution import Allowed, Distribution
+
+_BUCKET = 128
+
+
+def draw(
+    logits: Tensor, distribution: Distribution, allowed: Sequence[Allowed | None], uniforms: Tensor
+) -> tuple[Tensor, Tensor]:
+    """One token and its log-probability per row, decided by that row's number in [0, 1)."""
+    probabilities = distribution.scores(logits, allowed).softmax(-1)
+    tokens = _invert(probabilities, uniforms) if distribution.temperature else probabilities.argmax(-1)
+    return tokens, probabilities.gather(1, tokens[:, None]).squeeze(1).log()
+
+
+def _invert(probabilities: Tensor, uniforms: Tensor) -> Tensor:
+    """Invert the cumulative distribution in two levels: a running sum over the whole vocabulary is slow and drifts."""
+    rows, vocabulary = probabilities.shape
+    if vocabulary % _BUCKET:
+        probabilities = pad(probabilities, (0, -vocabulary % _BUCKET))
+    buckets = probabilities.view(rows, -1, _BUCKET)
+    bucket, rest = _pick(buckets.sum(-1), uniforms[:, None].double())
+    within, _ = _pick(buckets[torch.arange(rows, device=buckets.device), bucket[:, 0]], rest)
+    return (bucket * _BUCKET + within).squeeze(1).clamp_(max=vocabulary - 1)
+
+
+def _pick(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """The index that each number falls on, and where in that index's share it falls."""
+    edges = pad(weights.cumsum(-1, dtype=torch.float64), (1, 0))
+    target = uniforms.clamp(max=1 - 1e-12) * edges[:, -1:]
+    index = (torch.searchsorted(edges, target, right=True) - 1).clamp_(0, weights.shape[1] - 1)
+    low, high = edges.gather(1, index), edges.gather(1, index + 1)
+    return index, (target - low) / (high - low)

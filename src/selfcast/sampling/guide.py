@@ -1,0 +1,85 @@
+"""Holding a response to a Form, token by token."""
+
+import json
+from collections.abc import Set
+
+import llguidance.hf
+import numpy as np
+from llguidance import LLMatcher
+from transformers import PreTrainedTokenizerBase
+
+from selfcast.errors import SelfcastError, explained
+from selfcast.models.distribution import Allowed
+from selfcast.sampling.protocol import Form
+
+
+class Guides:
+    """Makes a Guide for each response, sharing the costly parts."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, vocabulary: int, end_tokens: Set[int]) -> None:
+        with explained("guided forecasts cannot use this tokenizer (try forecast.format=free)", ValueError):
+            self.tokenizer = llguidance.hf.from_tokenizer(tokenizer, vocabulary, min(end_tokens))
+        is_text = np.arange(vocabulary) < len(tokenizer)
+        special = [token for token, added in tokenizer.added_tokens_decoder.items() if added.special]
+        is_text[[token for token in (*special, *end_tokens) if token < vocabulary]] = False
+        self.text_tokens = np.packbits(is_text, bitorder="little").tobytes()
+        self.known_sets: dict[Allowed, Allowed] = {}  # equal sets become one object: each is kilobytes
+        self._matchers: dict[str, LLMatcher] = {}
+
+    def start(self, form: Form) -> "Guide":
+        schema = json.dumps(form.schema)
+        if schema not in self._matchers:
+            grammar = LLMatcher.grammar_from_json_schema(
+                schema, overrides={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+            )
+            self._matchers[schema] = LLMatcher(self.tokenizer, grammar, log_level=0)
+        return Guide(self, form, self._matchers[schema].deep_copy())
+
+
+class Guide:
+    """Call `insertions`, draw one token from `allowed`, pass it to `accept`, and repeat until the end token."""
+
+    def __init__(self, shared: Guides, form: Form, matcher: LLMatcher) -> None:
+        self._shared, self._form, self._matcher = shared, form, matcher
+        self._free_tokens_left = form.free_tokens
+        self._tail = b""
+        self._in_object = False
+        self.allowed = shared.text_tokens
+
+    def accept(self, token: int) -> None:
+        if self._in_object:
+            self._matcher.consume_token(token)
+        else:
+            self._tail = self._tail[-len(self._form.closing) :] + self._shared.tokenizer.decode_bytes([token])
+            self._free_tokens_left -= 1
+
+    def insertions(self) -> list[int]:
+        """The tokens that follow without a choice."""
+        if self._in_object:
+            return self._forced()
+        if self._form.closing.encode() in self._tail:
+            bridge = "" if self._tail.endswith(b"\n") else "\n"
+        elif self._free_tokens_left <= 0:
+            bridge = f"\n{self._form.closing}\n"
+        else:
+            return []
+        self._in_object = True
+        return self._shared.tokenizer.tokenize_str(bridge) + self._forced()
+
+    def _forced(self) -> list[int]:
+        tokens = self._matcher.compute_ff_tokens()
+        self._matcher.consume_tokens(tokens)
+        while not self._matcher.is_stopped():
+            allowed = self._matcher.compute_bitmask()[: len(self._shared.text_tokens)]
+            bits = int.from_bytes(allowed, "little")
+            if bits.bit_count() > 1:
+                self.allowed = self._shared.known_sets.setdefault(allowed, allowed)
+                return tokens
+            if not bits:
+                break
+            tokens.append(bits.bit_length() - 1)
+            self._matcher.consume_token(tokens[-1])
+        if self._matcher.is_error():
+            reason = self._matcher.get_error().split("\n")[0]
+            raise SelfcastError(f"this tokenizer cannot write a guided forecast ({reason}); try forecast.format=free")
+        return [*tokens, self._form.end_token]

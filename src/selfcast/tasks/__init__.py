@@ -1,0 +1,1 @@
+"""Problems, prompts and rewards: no torch."""

@@ -1,0 +1,119 @@
+"""Rewarding solutions, with a built-in grader or the user's own function."""
+
+import importlib
+import inspect
+import math
+import runpy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from selfcast.config.schema import RewardConfig
+from selfcast.errors import SelfcastError, explained
+from selfcast.tasks.grading.graders import grade
+from selfcast.tasks.problem import Problem
+
+RewardFunction = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    problem: Problem
+    text: str
+    tokens: list[int]
+    cut_off: bool
+
+
+@dataclass(frozen=True)
+class Judgement:
+    reward: float | None  # None: it could not be graded
+    correct: bool
+    answer: str | None = None  # what the grader took to be the final answer
+
+
+Judge = Callable[[Sequence[Attempt]], list[Judgement]]
+
+
+def make_judge(config: RewardConfig, function: RewardFunction | None = None) -> Judge:
+    if function is None and config.function:
+        function = _import_function(config.function)
+    if function is None:
+        return lambda attempts: [_grade(attempt, config.grader) for attempt in attempts]
+    call = _adapt(function)
+
+    def judge(attempts: Sequence[Attempt]) -> list[Judgement]:
+        try:
+            values = list(call(attempts))
+        except Exception as error:
+            raise SelfcastError(f"the reward function raised {type(error).__name__}: {error}") from error
+        if len(values) != len(attempts):
+            raise SelfcastError(f"the reward function returned {len(values)} rewards for {len(attempts)} completions")
+        rewards = map(_as_reward, values)
+        return [Judgement(reward, reward is not None and reward >= config.correct_at) for reward in rewards]
+
+    return judge
+
+
+def _grade(attempt: Attempt, grader: str) -> Judgement:
+    if attempt.cut_off:
+        return Judgement(0.0, False)
+    verdict = grade(attempt.text, attempt.problem.answer, grader)
+    return Judgement(float(verdict.correct) if verdict.graded else None, verdict.correct, verdict.answer)
+
+
+def _adapt(function: RewardFunction) -> Callable[[Sequence[Attempt]], Any]:
+    """A function with a `completions` parameter is in TRL's convention; any other gets one response at a time."""
+    with explained("the reward function must be callable", TypeError, ValueError):
+        signature = inspect.signature(function)
+    parameters = signature.parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+
+    def call_batch(attempts: Sequence[Attempt]) -> Any:
+        arguments = _trl_arguments(attempts)
+        return function(**{name: value for name, value in arguments.items() if takes_any or name in parameters})
+
+    if "completions" in parameters:
+        return call_batch
+    wanted = list(parameters)[2:]
+    with explained("a reward function takes (response, gold), or (completions, **columns) as in TRL", TypeError):
+        signature.bind_partial("response", "gold")
+
+    def call_one(attempt: Attempt) -> Any:
+        columns = {**attempt.problem.columns, "problem": attempt.problem.text}
+        return function(
+            attempt.text, attempt.problem.answer, **{name: columns[name] for name in wanted if name in columns}
+        )
+
+    return lambda attempts: map(call_one, attempts)
+
+
+def _trl_arguments(attempts: Sequence[Attempt]) -> dict[str, list[Any]]:
+    names = {name for attempt in attempts for name in attempt.problem.columns}
+    arguments = {name: [attempt.problem.columns.get(name) for attempt in attempts] for name in names}
+    arguments |= {"prompts": [], "completions": [], "completion_ids": [attempt.tokens for attempt in attempts]}
+    for attempt in attempts:
+        problem = attempt.problem
+        plain = problem.history is None
+        messages = [*(problem.history or ()), {"role": "user", "content": problem.text}]
+        arguments["prompts"].append(problem.text if plain else messages)
+        arguments["completions"].append(attempt.text if plain else [{"role": "assistant", "content": attempt.text}])
+    return arguments
+
+
+def _as_reward(value: Any) -> float | None:
+    if value is None:
+        return None
+    with explained(f"the reward function returned {value!r:.60}, not a number", TypeError, ValueError):
+        reward = float(value)
+    return reward if math.isfinite(reward) else None
+
+
+def _import_function(reference: str) -> RewardFunction:
+    location, _, name = reference.rpartition(":")
+    if not location:
+        raise SelfcastError(f"reward.function must be file.py:name or module:name, not {reference!r}")
+    with explained(f"cannot load the reward function from {location}", Exception):
+        names = runpy.run_path(location) if location.endswith(".py") else vars(importlib.import_module(location))
+    if name not in names:
+        raise SelfcastError(f"{location} defines no {name!r}")
+    return names[name]

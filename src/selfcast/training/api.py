@@ -1,0 +1,66 @@
+"""`selfcast.train`: checks the input, cheapest checks first, and puts the parts together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from selfcast.config.loading import ConfigSource, load_config, to_toml
+from selfcast.runs.folder import Metrics, RunFolder
+from selfcast.tasks.rewards import Judge, RewardFunction, make_judge
+from selfcast.tasks.splits import load_splits
+
+if TYPE_CHECKING:  # torch takes seconds to import, so it waits until the config and the data have passed
+    from selfcast.training.setup import Setup
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    folder: Path
+    model: Path  # opens with AutoModelForCausalLM.from_pretrained
+    metrics: list[Metrics]  # the lines of metrics.jsonl
+
+
+def train(
+    config: ConfigSource, reward: RewardFunction | None = None, on_step: Callable[[Metrics], None] | None = None
+) -> TrainResult:
+    """Train, or resume the run in `config.out`.
+
+    `config` is a Config, a dict of settings or a TOML file. `reward` is `f(response, gold)`, or a function in TRL's
+    convention. `on_step` gets each new line of metrics.
+    """
+    setup, judge = _prepare(config, reward)
+    from selfcast.training.launch import launch
+
+    folder = RunFolder(setup.config.folder)
+    with folder.claimed():
+        folder.check_resumable(setup.config, setup.splits.fingerprint())
+        history = launch(setup, judge, folder, on_step or (lambda metrics: None))
+    return TrainResult(folder.path, folder.final, history)
+
+
+def dry_run(config: ConfigSource) -> str:
+    """The resolved config and both rendered prompts, without loading weights or writing anything."""
+    setup, _ = _prepare(config, None)
+    prompter, problem = setup.prompter, setup.splits.training[0]
+    unused = "" if setup.config.forecast.enabled else " (not used by this method)"
+    return "\n".join(
+        [
+            to_toml(setup.config),
+            f"# {setup.overview()}\n# Run folder: {setup.config.folder}\n",
+            f"--- solution prompt ---\n{prompter.solution_text(problem)}",
+            f"--- forecast prompt{unused} ---\n{prompter.forecast_text(problem)}",
+        ]
+    )
+
+
+def _prepare(source: ConfigSource, reward: RewardFunction | None) -> tuple[Setup, Judge]:
+    name = getattr(reward, "__name__", type(reward).__name__)
+    config = load_config(source, {"reward": {"function": f"<python>:{name}"}} if reward else None)
+    judge = make_judge(config.reward, reward)
+    splits = load_splits(config)
+    from selfcast.training.setup import prepare
+
+    return prepare(config, splits), judge

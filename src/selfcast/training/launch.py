@@ -1,0 +1,43 @@
+"""Loading the model, resuming it, training it and saving it."""
+
+import logging
+from collections.abc import Callable
+
+from selfcast.errors import SelfcastError
+from selfcast.learning.learner import Learner
+from selfcast.models.policy import Policy
+from selfcast.runs.atomic import atomically
+from selfcast.runs.checkpoints import load_newest_checkpoint
+from selfcast.runs.folder import Metrics, RunFolder
+from selfcast.sampling.embedded import EmbeddedSampler
+from selfcast.tasks.rewards import Judge
+from selfcast.training.loop import Trainer
+from selfcast.training.progress import Progress
+from selfcast.training.setup import Setup
+
+log = logging.getLogger(__name__)
+
+
+def launch(setup: Setup, judge: Judge, folder: RunFolder, on_step: Callable[[Metrics], None]) -> list[Metrics]:
+    config = setup.config
+    checkpoint = load_newest_checkpoint(folder.checkpoints)
+    progress = Progress.model_validate(checkpoint.progress) if checkpoint else Progress()
+    if not checkpoint and folder.final.exists():
+        raise SelfcastError(
+            f"{folder.path} holds a trained model but no checkpoint to resume from: choose another --out"
+        )
+    if progress.step > config.steps:
+        raise SelfcastError(f"{folder.path} is at step {progress.step} already: raise --steps or choose another --out")
+    log.info(f"Training {setup.overview()}.")
+    policy = Policy(setup.model, setup.device, setup.dtype)
+    learner = Learner(policy, config)
+    if checkpoint:
+        log.info(f"Resuming after step {progress.step}.")
+        learner.optimizer.load_state(checkpoint.tensors)
+        del checkpoint
+    sampler = EmbeddedSampler(policy, setup.prompter.end_tokens, config.compute.cache_tokens)
+    history = folder.begin(config, setup.splits.fingerprint(), progress.step)
+    Trainer(setup, sampler, learner, judge, folder, progress).run(history, on_step)
+    with atomically(folder.final) as partial:
+        policy.save(partial, setup.prompter.end_tokens)
+    return history

@@ -1,0 +1,108 @@
+"""The training loop, the same for every method."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+
+from selfcast.errors import SelfcastError
+from selfcast.learning.examples import Example
+from selfcast.learning.learner import Learner
+from selfcast.method.cloning import refill
+from selfcast.runs.checkpoints import Checkpoint, save_checkpoint
+from selfcast.runs.folder import Metrics, RunFolder
+from selfcast.sampling.protocol import Sampler
+from selfcast.tasks.rewards import Judge
+from selfcast.training.diagnosis import diagnose
+from selfcast.training.forecasting import Forecaster
+from selfcast.training.groups import Group
+from selfcast.training.metrics import evaluation_metrics, forecast_metrics, solution_metrics
+from selfcast.training.progress import Progress
+from selfcast.training.setup import Setup
+from selfcast.training.solving import Solver
+
+log = logging.getLogger(__name__)
+
+_MAX_SKIPPED_STEPS = 5  # in a row, for non-finite gradients
+
+
+class Trainer:
+    def __init__(
+        self, setup: Setup, sampler: Sampler, learner: Learner, judge: Judge, folder: RunFolder, progress: Progress
+    ) -> None:
+        self.config, self.learner, self.folder, self.progress = setup.config, learner, folder, progress
+        self.solver, self.forecaster = Solver(setup, sampler, judge), Forecaster(setup, sampler)
+        self._evaluates = bool(setup.splits.held_out)
+        self._reported: set[str] = set()
+
+    def run(self, history: list[Metrics], on_step: Callable[[Metrics], None]) -> None:
+        """Train up to the last step, adding to `history`."""
+        config, progress = self.config, self.progress
+
+        def record(metrics: Metrics) -> None:
+            totals = progress.model_dump(include={"problems_seen", "generated_tokens", "seconds"})
+            history.append({"step": progress.step, **metrics, **totals})
+            self.folder.append_metrics(history[-1])
+
+        if self._evaluates and not progress.step:
+            groups = self.solver.held_out()
+            record(solution_metrics(groups) | evaluation_metrics(groups))
+            on_step(history[-1])
+        while progress.step < config.steps:
+            metrics = self.step()
+            if self._evaluates and self._is_due(config.eval.every):
+                metrics |= evaluation_metrics(self.solver.held_out())
+            record(metrics)
+            if self._is_due(config.checkpoint.every):
+                checkpoint = Checkpoint(progress.model_dump(), self.learner.optimizer.state())
+                save_checkpoint(self.folder.checkpoints, progress.step, checkpoint, config.checkpoint.keep)
+            on_step(history[-1])
+            self._check_health(history)
+
+    def step(self) -> Metrics:
+        config, progress = self.config, self.progress
+        started = time.perf_counter()
+        progress.step += 1
+        lr = config.lr * min(1, progress.step / max(1, config.optimizer.warmup_steps))
+
+        groups = self.solver.next_batch(progress)
+        batch = [group for group in groups if group.kept]
+        if config.forecast.enabled:
+            self.forecaster.add_forecasts(batch)
+
+        sampled = [samples for group in batch for samples in group.samples]
+        examples = [example for samples in sampled for example in samples.examples(config.loss.scale_by_std)]
+        update = self.learner.reinforce(examples, lr)
+
+        metrics = solution_metrics(groups) | forecast_metrics(batch) | asdict(update) | {"lr": lr}
+        if config.forecast.enabled and config.cloning.enabled:
+            metrics["cloned"], skipped = self._clone(batch, lr)
+            metrics["skipped_updates"] += skipped
+
+        self.folder.write_rollouts(progress.step, (group.record() for group in groups))
+        progress.generated_tokens += sum(samples.tokens for group in groups for samples in group.samples)
+        progress.seconds += time.perf_counter() - started
+        return {name: value for name, value in metrics.items() if value is not None}
+
+    def _clone(self, batch: Sequence[Group], lr: float) -> tuple[int, int]:
+        """Returns how many experts were trained on, and how many of those updates were skipped."""
+        settings, progress = self.config.cloning, self.progress
+        new = self.forecaster.experts(batch, progress.step)
+        experts, progress.experts = refill(progress.experts, new, progress.step, settings.buffer, settings.max_age)
+        if not experts:
+            return 0, 0
+        examples = [Example(expert.prompt, expert.response) for expert in experts]
+        return len(experts), self.learner.imitate(examples, lr, settings.updates).skipped_updates
+
+    def _is_due(self, every: int) -> bool:
+        return self.progress.step == self.config.steps or (every > 0 and self.progress.step % every == 0)
+
+    def _check_health(self, history: Sequence[Metrics]) -> None:
+        if history[-1]["skipped_updates"]:
+            log.warning(f"Step {self.progress.step}: a gradient was not finite and was not applied.")
+        if sum(bool(metrics.get("skipped_updates")) for metrics in history[-_MAX_SKIPPED_STEPS:]) == _MAX_SKIPPED_STEPS:
+            raise SelfcastError("the gradient is not finite step after step: lower --lr or set compute.precision=fp32")
+        for name, finding in diagnose(history, self.config).items():
+            if name not in self._reported:
+                self._reported.add(name)
+                log.warning(finding)

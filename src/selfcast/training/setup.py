@@ -1,0 +1,69 @@
+"""Everything that can be checked and prepared before the weights are loaded."""
+
+from dataclasses import dataclass
+
+import torch
+
+from selfcast.config.schema import Config
+from selfcast.errors import SelfcastError
+from selfcast.method.forecast import longest_ending
+from selfcast.models.description import ModelDescription, describe_model
+from selfcast.models.hardware import pick_device, pick_dtype
+from selfcast.tasks.problem import Problem
+from selfcast.tasks.prompts import Prompter
+from selfcast.tasks.splits import Splits, leave_out
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    model: ModelDescription
+    prompter: Prompter
+    splits: Splits
+    device: torch.device
+    dtype: torch.dtype
+
+    def overview(self) -> str:
+        prompts = "the chat template" if self.prompter.chat else "plain prompts"
+        return (
+            f"{self.config.method} on {len(self.splits.training):,} problems, {len(self.splits.held_out):,} held out; "
+            f"{self.config.model} with {prompts}, on {self.device} in {str(self.dtype).removeprefix('torch.')}"
+        )
+
+
+def forecast_budget(config: Config) -> int:
+    return config.reasoning_tokens + longest_ending(config.max_new_tokens, config.forecast.max_notions)
+
+
+def prepare(config: Config, splits: Splits) -> Setup:
+    device = pick_device(config.compute.device)
+    model = describe_model(config.model)
+    prompter = Prompter(model.tokenizer, model.end_tokens, config)
+    limit, reason = _prompt_limit(config, model, prompter, splits.training[0])
+
+    def too_long(problem: Problem) -> bool:
+        return len(prompter.encode_prompt(prompter.solution_text(problem))) > limit
+
+    training, held_out = (leave_out(problems, too_long, reason) for problems in (splits.training, splits.held_out))
+    return Setup(
+        config, model, prompter, Splits(training, held_out), device, pick_dtype(config.compute.precision, device)
+    )
+
+
+def _prompt_limit(config: Config, model: ModelDescription, prompter: Prompter, example: Problem) -> tuple[int, str]:
+    """The most tokens in a solution prompt, and the reason to give for a longer one."""
+    needed, remedy = config.max_new_tokens, "max_new_tokens"
+    if config.forecast.enabled:
+        solution, forecast = (
+            len(prompter.encode_prompt(render(example))) for render in (prompter.solution_text, prompter.forecast_text)
+        )
+        needed = max(needed, forecast - solution + forecast_budget(config))
+        remedy += ", forecast.reasoning_tokens or forecast.max_notions"
+    if model.context_length is None or model.context_length - needed >= config.prompt.max_tokens:
+        return config.prompt.max_tokens, f"prompt longer than prompt.max_tokens = {config.prompt.max_tokens}"
+    reason = (
+        f"the model's context of {model.context_length} tokens must hold the prompt and {needed} more; lower {remedy}"
+    )
+    if model.context_length <= needed:
+        raise SelfcastError(reason)
+    return model.context_length - needed, reason
