@@ -17,7 +17,7 @@ from selfcast.learning.optimizer import Optimizer
 from selfcast.models.distribution import Distribution
 from selfcast.models.policy import Policy
 
-_MICRO_BATCH_TOKENS = 2048
+_MICRO_BATCH_TOKENS = 1024
 
 
 @dataclass(frozen=True)

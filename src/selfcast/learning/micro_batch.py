@@ -9,11 +9,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from selfcast.learning.examples import Example
+from selfcast.learning.token_logprobs import token_logprobs
 from selfcast.models.distribution import Allowed, Distribution
 from selfcast.models.prefix_tree import PrefixTree, split_by_tokens
 from selfcast.models.tree_attention import tree_attention, tree_hidden_states
 
-_CHUNK_LOGITS = 1 << 24
+_CHUNK_LOGITS = 1 << 26
 
 # (indices of scored tokens, their log-probabilities) -> their summed loss
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -26,7 +27,8 @@ class _Chunk:
     rows: slice
     allowed: list[Allowed | None]
     targets: Tensor  # indices of scored tokens
-    drawn: tuple[Tensor, Tensor]  # each one's row in the chunk, and its token
+    choices: tuple[Tensor, Tensor]  # the distinct (row in the chunk, token) among them
+    choice_of_target: Tensor
 
 
 class MicroBatch:
@@ -64,7 +66,9 @@ class MicroBatch:
             feature_grads = []
             for chunk in self._chunks(len(model.get_output_embeddings().weight)):
                 inputs = features[chunk.rows].detach().requires_grad_(loss is not None)
-                logprobs = distribution.scores(head(inputs), chunk.allowed, chunk.drawn).log_softmax(-1)[chunk.drawn]
+                logprobs = token_logprobs(head(inputs), distribution, chunk.allowed, *chunk.choices)[
+                    chunk.choice_of_target
+                ]
                 result[chunk.targets] = logprobs.detach()
                 if loss:
                     loss(chunk.targets, logprobs).backward()
@@ -90,8 +94,10 @@ class MicroBatch:
         for start in range(0, len(self._nodes), size):
             rows = slice(start, start + size)
             targets = ((self._target_rows >= start) & (self._target_rows < rows.stop)).nonzero().squeeze(1)
-            drawn = (self._target_rows[targets] - start).to(self._device), self._target_tokens[targets].to(self._device)
-            yield _Chunk(rows, self._allowed[rows], targets.to(self._device), drawn)
+            keys = (self._target_rows[targets] - start) * vocabulary + self._target_tokens[targets]
+            distinct, inverse = keys.unique(return_inverse=True)
+            choices = distinct // vocabulary, distinct % vocabulary
+            yield _Chunk(rows, self._allowed[rows], targets.to(self._device), choices, inverse.to(self._device))
 
 
 def split_examples(examples: Sequence[Example], budget: int, tuned: bool) -> list[list[int]]:

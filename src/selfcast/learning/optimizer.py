@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from selfcast.config.schema import OptimizerConfig
+from selfcast.models.distribution import row_blocks
 from selfcast.models.policy import Policy
 
 
@@ -34,7 +35,7 @@ class Optimizer:
                 group["lr"] = lr
             self._adamw.step()
             self._policy.refresh()
-        self._adamw.zero_grad()
+        self._adamw.zero_grad(set_to_none=False)  # fresh memory costs page faults
         return float(norm)
 
     def state(self) -> dict[str, Tensor]:
@@ -59,5 +60,9 @@ class Optimizer:
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:
     """Accumulate in fp32: a bf16 sum would depend on the micro-batch split."""
     if parameter.grad is not None:
-        master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+        if master.grad is None:
+            master.grad = torch.zeros_like(master)
+        total, part = torch.atleast_1d(master.grad, parameter.grad)
+        for block in row_blocks(total):  # adding across precisions makes a converted copy
+            total[block].add_(part[block])
         parameter.grad = None

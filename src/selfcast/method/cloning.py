@@ -24,10 +24,11 @@ class Expert:
 
 def expert_text(forecasts: Sequence[ScoredForecast], outcome: Outcome, min_notion_reward: float) -> str | None:
     """The forecast with the best notions, given the true pass rate and length; None if none is good enough."""
-    best = max(forecasts, key=lambda scored: scored.reward.notion)
-    if best.reward.notion < min_notion_reward:
+    best = max(forecasts, key=lambda scored: (scored.reward.notion, scored.reward.total))
+    if best.forecast.notions is None or best.reward.notion < min_notion_reward:
         return None
-    pass_rate, length = round(PASS_RATE_SCALE * outcome.pass_rate), round(median(outcome.right_lengths))
+    pass_rate = round(PASS_RATE_SCALE * outcome.pass_rate)
+    length = round(median(outcome.right_lengths or [solution.length for solution in outcome.solutions]))
     return with_object(best.text, replace(best.forecast, pass_rate=pass_rate, length=length))
 
 

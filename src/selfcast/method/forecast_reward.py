@@ -44,7 +44,7 @@ class Outcome:
         self.right_lengths = [solution.length for solution in solutions if solution.correct]
         self.pass_rate = len(self.right_lengths) / len(solutions)
         self._problem = normalise(problem)
-        self._solutions = solutions
+        self.solutions = solutions
         self._rule = notion_rule
         self._verdicts: dict[str, bool] = {}
 
@@ -78,8 +78,8 @@ class Outcome:
     @cached_property
     def _right_and_wrong_texts(self) -> tuple[list[str], list[str]]:
         return (
-            [normalise(solution.text) for solution in self._solutions if solution.correct],
-            [normalise(solution.text) for solution in self._solutions if not solution.correct],
+            [normalise(solution.text) for solution in self.solutions if solution.correct],
+            [normalise(solution.text) for solution in self.solutions if not solution.correct],
         )
 
 

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_BLOCK_ELEMENTS = 3 << 18
+
 Allowed = bytes  # a set of tokens: bit i, counted from the low end of each byte, stands for token i
 
 
@@ -35,6 +37,12 @@ class Distribution:
                 outside[drawn] = False
             scores.masked_fill_(outside, -torch.inf)
         return scores
+
+
+def row_blocks(matrix: Tensor) -> list[slice]:
+    """Slices of rows whose fp32 copies stay in a CPU's cache. A GPU takes all rows at once."""
+    size = max(2, _BLOCK_ELEMENTS // matrix[0].numel()) if matrix.is_cpu else len(matrix)
+    return [slice(start, start + size) for start in range(0, len(matrix), size)]
 
 
 def _forbidden(allowed: Sequence[Allowed | None], scores: Tensor) -> Tensor:

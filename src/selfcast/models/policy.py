@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, GenerationCon
 
 from selfcast.errors import SelfcastError, explained
 from selfcast.models.description import ModelDescription, why_not_tuned
+from selfcast.models.hardware import keep_freed_memory
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,8 @@ class Policy:
         self.tuned = reason is None
         self.model = _load_weights(description, self.tuned).to(device)
         self.model.generation_config = GenerationConfig()  # the checkpoint's sampling settings must not leak in
+        if device.type == "cpu":
+            keep_freed_memory()
         self.parameters: dict[str, nn.Parameter] = dict(self.model.named_parameters())
         self.masters = {name: parameter.data.clone() for name, parameter in self.parameters.items()}
         for name, parameter in self.parameters.items():  # not model.to(): rotary frequencies have to stay fp32

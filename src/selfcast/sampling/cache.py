@@ -1,10 +1,10 @@
 """The key-value cache and decoding attention, in operations that run on any device and are fastest on CPU."""
 
+import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
@@ -64,10 +64,10 @@ class Cache:
     def __init__(self, geometry: Geometry, capacity: int, device: torch.device, dtype: torch.dtype) -> None:
         self.geometry, self.capacity = geometry, capacity
         shape = (geometry.layers, 2, geometry.key_heads, capacity, geometry.head_size)
-        # Zeros, since masked entries are read too. NumPy's cost no memory until they are written.
+        # Zeros, since masked entries are read too. A fresh mapping's cost no memory until they are written.
         if device.type == "cpu":
-            zeros = np.zeros(capacity * geometry.bytes_per_token(dtype), np.uint8)
-            self.pool = torch.from_numpy(zeros).view(dtype).view(shape)
+            zeros = mmap.mmap(-1, capacity * geometry.bytes_per_token(dtype), mmap.MAP_PRIVATE)
+            self.pool = torch.frombuffer(zeros, dtype=dtype).view(shape)
         else:
             self.pool = torch.zeros(shape, dtype=dtype, device=device)
 

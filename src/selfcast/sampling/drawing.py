@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from selfcast.models.distribution import Allowed, Distribution
+from selfcast.models.distribution import Allowed, Distribution, row_blocks
 
 _BUCKET = 128
 
@@ -15,6 +15,13 @@ def draw(
     logits: Tensor, distribution: Distribution, allowed: Sequence[Allowed | None], uniforms: Tensor
 ) -> tuple[Tensor, Tensor]:
     """One token and its log-probability per row, decided by that row's number in [0, 1)."""
+    drawn = [_draw(logits[block], distribution, allowed[block], uniforms[block]) for block in row_blocks(logits)]
+    return torch.cat([tokens for tokens, _ in drawn]), torch.cat([logprobs for _, logprobs in drawn])
+
+
+def _draw(
+    logits: Tensor, distribution: Distribution, allowed: Sequence[Allowed | None], uniforms: Tensor
+) -> tuple[Tensor, Tensor]:
     probabilities = distribution.scores(logits, allowed).softmax(-1)
     tokens = _invert(probabilities, uniforms) if distribution.temperature else probabilities.argmax(-1)
     return tokens, probabilities.gather(1, tokens[:, None]).squeeze(1).log()

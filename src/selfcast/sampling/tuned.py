@@ -13,6 +13,7 @@ from selfcast.models.tree_attention import tree_attention, tree_hidden_states
 from selfcast.sampling.cache import Cache, Geometry, Layout
 from selfcast.sampling.draft import Draft
 from selfcast.sampling.drawing import draw
+from selfcast.sampling.packed_weights import packed_weights
 from selfcast.sampling.scheduler import Prefix, Row, Scheduler, Span, prefix_of, whole_pages
 
 _MAX_ROWS = 256
@@ -25,10 +26,11 @@ def run_tuned(policy: Policy, drafts: Sequence[Draft], distribution: Distributio
     limit = cache_tokens or _CACHE_BYTES // geometry.bytes_per_token(policy.dtype)
     cache = Cache(geometry, _capacity(drafts, limit), policy.device, policy.dtype)
     scheduler = Scheduler(drafts, cache.capacity, _MAX_ROWS)
-    while scheduler.busy:
-        _prefill(policy, cache, scheduler.admit())
-        _decode(policy, cache, scheduler.rows, distribution)
-        scheduler.retire()
+    with packed_weights(policy):
+        while scheduler.busy:
+            _prefill(policy, cache, scheduler.admit())
+            _decode(policy, cache, scheduler.rows, distribution)
+            scheduler.retire()
 
 
 def _capacity(drafts: Sequence[Draft], limit: int) -> int:

@@ -1,0 +1,54 @@
+"""From logits to chosen tokens' log-probabilities and back, within the memory of the logits themselves."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from selfcast.models.distribution import Allowed, Distribution, row_blocks
+
+
+def token_logprobs(
+    logits: Tensor, distribution: Distribution, allowed: Sequence[Allowed | None], rows: Tensor, tokens: Tensor
+) -> Tensor:
+    """The log-probability of each (row, token), which are distinct and sorted by row. Overwrites `logits`."""
+    return _TokenLogprobs.apply(logits, distribution, allowed, rows, tokens)
+
+
+class _TokenLogprobs(torch.autograd.Function):
+    """The logits become probabilities in the forward pass, and their own gradient in the backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        logits: Tensor,
+        distribution: Distribution,
+        allowed: Sequence[Allowed | None],
+        rows: Tensor,
+        tokens: Tensor,
+    ) -> Tensor:
+        logits = logits.detach()
+        blocks = row_blocks(logits)
+        edges = torch.searchsorted(rows, torch.tensor([block.start for block in blocks] + [len(logits)])).tolist()
+        rows, tokens = rows.to(logits.device), tokens.to(logits.device)
+        parts = []
+        for block, start, stop in zip(blocks, edges, edges[1:], strict=False):
+            drawn = rows[start:stop] - block.start, tokens[start:stop]
+            probabilities = distribution.scores(logits[block], allowed[block], drawn).softmax(-1)
+            parts.append(probabilities[drawn])
+            logits[block] = probabilities
+        chosen = torch.cat(parts)
+        ctx.state = logits, rows, tokens, chosen, distribution.temperature or 1.0
+        return chosen.clamp(min=torch.finfo(chosen.dtype).tiny).log()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        probabilities, rows, tokens, chosen, temperature = ctx.state
+        del ctx.state
+        grad = grad / temperature
+        per_row = grad.new_zeros(len(probabilities)).index_add_(0, rows, grad)
+        logit_grad = probabilities.mul_(-per_row[:, None].to(probabilities.dtype))
+        # From the fp32 probability: in bf16, 1 - p has no digits left when p is near 1.
+        logit_grad[rows, tokens] = (grad - per_row[rows] * chosen).to(logit_grad.dtype)
+        return logit_grad, None, None, None, None

@@ -1,0 +1,109 @@
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import tomli_w
+
+from selfcast.cli.app import main
+from selfcast.config.loading import load_config, to_toml
+from selfcast.models import policy
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture
+def run(settings, tmp_path, monkeypatch, capsys):
+    """Run `selfcast train` on the tiny settings. Returns the exit status or message, and what was printed."""
+    (tmp_path / "run.toml").write_text(tomli_w.dumps(settings))
+
+    def run(*arguments, config=tmp_path / "run.toml"):
+        monkeypatch.setattr(sys, "argv", ["selfcast", "train", str(config), *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    monkeypatch.setattr(policy, "_load_weights", lambda *_: pytest.fail("the weights were loaded"))
+
+
+def test_the_demo_recipe_shows_progress_and_the_result(run, llama, tmp_path):
+    smaller = ["--model", llama, "--steps", 2, "--problems-per-step", 2, "--set", "eval.problems=4"]
+    status, printed = run(*smaller, "--out", tmp_path / "demo", config=ROOT / "recipes/demo.toml")
+    assert status == 0
+    for expected in (
+        "step 1/2",
+        "left",
+        "Held-out accuracy",
+        "Valid forecasts     100.0%",
+        str(tmp_path / "demo/final"),
+    ):
+        assert expected in printed
+
+
+def test_dry_run_prints_the_resolved_config_and_both_prompts(run, settings, no_weights):
+    status, printed = run(
+        "--dry-run", "--method", "mapr", "--lr", "2e-5", "--set", "loss.kl=0.5", "--set", "prompt.system=[b]x"
+    )
+    config, solution, forecast = printed.split("\n--- ")
+    resolved = tomllib.loads(config)
+    assert (status, resolved["lr"], resolved["loss"]["kl"], resolved["forecast"]["enabled"]) == (0, 2e-5, 0.5, True)
+    assert "system: [b]x" in solution and "pass_rate" in forecast
+    assert not Path(settings["out"]).exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--set loss.klx=1", "unknown setting loss.klx (did you mean loss.kl?)"),
+        ("--set temperature=1", "sampling.temperature"),
+        ("--set eval", "section.key=value"),
+        ("--set eval=0", "section"),
+        ("--set sampling.top_p=2", "sampling.top_p = 2"),
+        ("--set prompt.solution=hello", "{problem}"),
+        ("--set compute.device=cuda:99", "CUDA devices"),
+        ("--set reward.function=missing.py:f", "missing.py"),
+        ("--samples 1", "samples = 1"),
+        ("--lr nan", "finite"),
+        ("--method ppo", "grpo, dapo, mapr"),
+        ("--max-new-tokens 5000", "context of 4096"),
+        ("--data missing.jsonl", "missing.jsonl"),
+        ("--model ./missing", "does not exist"),
+        ("--model nobody/nothing", "cannot open the model"),
+        (f"--model {ROOT}", "no config.json"),
+        (f"--out {ROOT}/LICENSE", "as the run folder"),
+    ],
+)
+def test_bad_input_gets_one_line_before_any_weights_load(run, no_weights, arguments, message):
+    status, _ = run(*arguments.split())
+    assert status.startswith("Error: ") and message in status and "\n" not in status
+
+
+def test_a_bad_config_file_gives_a_message_and_no_traceback(tmp_path):
+    (tmp_path / "bad.toml").write_text("steps = = 1")
+    for name in ("bad.toml", "missing.toml"):
+        done = subprocess.run(
+            [sys.executable, "-m", "selfcast", "train", tmp_path / name], capture_output=True, text=True
+        )
+        assert done.returncode == 1 and done.stderr.startswith("Error: cannot read") and done.stderr.count("\n") == 1
+
+
+def test_a_resolved_config_loads_again_and_takes_another_method(settings):
+    config = load_config(settings, {"method": "mapr"})
+    resolved = tomllib.loads(to_toml(config))
+    assert load_config(resolved) == config
+    dapo = load_config(resolved, {"method": "dapo"})
+    assert dapo.dynamic_sampling.enabled and not dapo.forecast.enabled
+
+
+def test_the_light_names_and_the_cli_do_not_import_torch():
+    code = (
+        "import sys, selfcast, selfcast.cli.app; selfcast.grade, selfcast.score_forecast, selfcast.train;"
+        "sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,0 +1,173 @@
+import json
+import random
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from tiny import EOS, TURN_END, load_plain, load_policy, make_model, plain_logprobs, random_tokens
+
+from selfcast import SelfcastError, parse_forecast
+from selfcast.method.forecast import CLOSING, forecast_schema, longest_ending
+from selfcast.models.description import TUNED_ARCHITECTURES
+from selfcast.models.distribution import Distribution
+from selfcast.sampling import tuned
+from selfcast.sampling.drawing import draw
+from selfcast.sampling.embedded import EmbeddedSampler
+from selfcast.sampling.guide import Guides
+from selfcast.sampling.protocol import Form, Request
+
+GREEDY = Distribution(temperature=0)
+GENERAL = [("gpt2", {}), ("mistral", {"sliding_window": 8}), ("gemma2", {"sliding_window": 8}), ("mamba", {})]
+MODELS = [*((name, {}) for name in TUNED_ARCHITECTURES), *GENERAL]
+FORM = Form(5, CLOSING, forecast_schema(300, 2), EOS)
+GUIDED_BUDGET = 5 + longest_ending(300, 2)
+
+
+def uneven_requests(samples=2):
+    rng = random.Random(0)
+    start = random_tokens(rng, 7)
+    shapes = [([], 1, 5), (start, 1, 40), (start, 25, 1), (start, 26, 70), ([], 150, 33)]
+    return [
+        Request([*shared, *random_tokens(rng, length)], samples, budget, (seed,))
+        for seed, (shared, length, budget) in enumerate(shapes)
+    ]
+
+
+def tokens_of(groups):
+    return [[completion.tokens for completion in group] for group in groups]
+
+
+def assert_plain_logprobs(folder, requests, groups, tolerance=2e-4, **distribution):
+    plain = load_plain(folder)
+    for request, group in zip(requests, groups, strict=True):
+        for completion in group:
+            expected = plain_logprobs(plain, request.prompt, completion, **distribution)
+            assert completion.logprobs == pytest.approx(expected, abs=tolerance)
+
+
+@pytest.mark.parametrize(("architecture", "overrides"), MODELS)
+def test_greedy_output_and_logprobs_equal_transformers(tmp_path, caplog, architecture, overrides):
+    folder = make_model(tmp_path, architecture, **overrides)
+    requests = uneven_requests()
+    groups = EmbeddedSampler(load_policy(folder), {EOS, TURN_END}).generate(requests, GREEDY)
+    assert ("general path" in caplog.text) == ((architecture, overrides) in GENERAL)
+    plain = load_plain(folder)
+    for request, group in zip(requests, tokens_of(groups), strict=True):
+        expected = plain.generate(torch.tensor([request.prompt]), max_new_tokens=request.max_tokens, do_sample=False)
+        assert group == [expected[0, len(request.prompt) :].tolist()] * 2
+    assert_plain_logprobs(folder, requests, groups)
+
+
+@pytest.mark.parametrize("distribution", [{"temperature": 0.7}, {"temperature": 1.3, "top_p": 0.8}])
+def test_logprobs_are_those_of_the_distribution_drawn_from(llama, distribution):
+    requests = uneven_requests()
+    groups = EmbeddedSampler(load_policy(llama), {EOS}).generate(requests, Distribution(**distribution))
+    assert_plain_logprobs(llama, requests, groups, **distribution)
+
+
+def test_bf16_stays_close_and_follows_new_weights(tmp_path):
+    folder = make_model(tmp_path, "qwen2", initializer_range=0.05)
+    policy, requests = load_policy(folder, torch.bfloat16), uneven_requests()
+    sampler = EmbeddedSampler(policy, {EOS})
+    before = sampler.generate(requests, Distribution())
+    assert_plain_logprobs(folder, requests, before, tolerance=0.03)
+    policy.masters["lm_head.weight"].mul_(-3)
+    policy.refresh()
+    policy.save(tmp_path / "changed", {EOS})
+    assert_plain_logprobs(tmp_path / "changed", requests, sampler.generate(requests, Distribution()), tolerance=0.1)
+
+
+@pytest.mark.parametrize("cache_tokens", [1, 250, 400])
+def test_samples_do_not_depend_on_batch_mates_or_cache_size(llama, cache_tokens):
+    policy, requests, ends = load_policy(llama), uneven_requests(5), set(range(1, 12))
+    alone = [EmbeddedSampler(policy, ends).generate([request], Distribution())[0] for request in requests]
+    together = EmbeddedSampler(policy, ends, cache_tokens).generate(requests, Distribution())
+    assert tokens_of(together) == tokens_of(alone)
+    assert len({tuple(tokens) for tokens in tokens_of(together)[3]}) == 5
+    assert_plain_logprobs(llama, requests, together)
+
+
+def test_prompts_run_once_and_the_batch_refills_within_a_bounded_cache(llama, monkeypatch):
+    policy, widths, capacities = load_policy(llama), [], []
+    policy.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: widths.append(inputs[0].numel()))
+    make_cache = tuned.Cache
+    monkeypatch.setattr(
+        tuned, "Cache", lambda shape, size, *rest: capacities.append(size) or make_cache(shape, size, *rest)
+    )
+    request = Request(random_tokens(random.Random(0), 60), 50, 32, (0,))
+    [group] = EmbeddedSampler(policy, set(range(40)), cache_tokens=64 + 4 * 32).generate([request], Distribution())
+    generated = sum(len(completion.tokens) for completion in group)
+    assert capacities == [192]
+    assert widths[0] == 59
+    assert sum(widths[1:]) == generated
+    assert widths[1:] == sorted(widths[1:], reverse=True)  # full until nothing waits
+    assert widths[1] == 4
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_every_end_token_and_each_budget_is_honoured(tmp_path, architecture):
+    ends = set(range(10, 40))
+    requests = [Request([5, 6], 30, budget, (budget,)) for budget in (3, 20)]
+    groups = EmbeddedSampler(load_policy(make_model(tmp_path, architecture)), ends).generate(requests, Distribution())
+    for request, group in zip(requests, groups, strict=True):
+        for completion in group:
+            assert ends.isdisjoint(completion.tokens[:-1])
+            assert (completion.stop == "end") == (completion.tokens[-1] in ends)
+            assert completion.stop == "end" or len(completion.tokens) == request.max_tokens
+    assert len({completion.tokens[-1] for completion in groups[1] if completion.stop == "end"}) > 1
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_the_checkpoints_generation_config_is_ignored(tmp_path, architecture):
+    folder, requests = make_model(tmp_path, architecture), uneven_requests()
+    expected = EmbeddedSampler(load_policy(folder), {EOS}).generate(requests, Distribution())
+    settings = {"do_sample": True, "temperature": 0.1, "top_k": 2, "repetition_penalty": 9.0, "max_new_tokens": 2}
+    Path(folder, "generation_config.json").write_text(json.dumps(settings))
+    assert EmbeddedSampler(load_policy(folder), {EOS}).generate(requests, Distribution()) == expected
+
+
+def test_draws_follow_the_probabilities_exactly():
+    probabilities = {0: 0.1, 127: 0.25, 128: 0.05, 299: 0.6}
+    logits = torch.full((1000, 300), -torch.inf)
+    logits[:, list(probabilities)] = torch.tensor(list(probabilities.values())).log()
+    tokens, _ = draw(logits.clone(), Distribution(), [None] * 1000, (torch.arange(1000) + 0.5) / 1000)
+    assert Counter(tokens.tolist()) == {token: round(1000 * share) for token, share in probabilities.items()}
+    extremes, _ = draw(logits[:2], Distribution(), [None] * 2, torch.tensor([0, 1 - 2**-24]))
+    assert extremes.tolist() == [0, 299]
+
+
+def test_damaged_weights_are_named(llama):
+    policy = load_policy(llama)
+    policy.masters["model.norm.weight"].fill_(torch.nan)
+    with pytest.raises(SelfcastError, match="not finite"):
+        EmbeddedSampler(policy, {EOS}).generate(uneven_requests(), Distribution())
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_a_random_model_writes_valid_guided_forecasts(tmp_path, architecture):
+    folder = make_model(tmp_path, architecture)
+    policy, requests = (
+        load_policy(folder),
+        [Request([5, 6, 7], 12, GUIDED_BUDGET, (0,), FORM), Request([5], 2, 9, (1,))],
+    )
+    groups = EmbeddedSampler(policy, {EOS, TURN_END}).generate(requests, Distribution())
+    decode = policy.description.tokenizer.decode
+    for completion in groups[0]:
+        assert completion.stop == "end"
+        assert parse_forecast("<meta>" + decode(completion.tokens), max_length=300).valid
+        assert decode([completion.tokens[at] for at in sorted(completion.inserted)]).startswith(
+            '\n</meta>\n{"math_notion'
+        )
+        assert min(completion.inserted) == FORM.free_tokens
+        assert completion.allowed.keys() == set(range(len(completion.tokens))) - completion.inserted
+    assert_plain_logprobs(folder, requests, groups)
+
+
+def test_a_model_may_close_its_reasoning_early(llama):
+    tokenizer = load_policy(llama).description.tokenizer
+    guide = Guides(tokenizer, 430, {EOS}).start(Form(50, CLOSING, FORM.schema, EOS))
+    for token in tokenizer.encode("easy </meta>", add_special_tokens=False):
+        assert guide.insertions() == []
+        guide.accept(token)
+    assert tokenizer.decode(guide.insertions()).startswith('\n{"math_notion')
