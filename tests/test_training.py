@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import selfcast
 from selfcast import SelfcastError
 from selfcast.learning.learner import Learner
-from selfcast.method.forecast_reward import Outcome
 from selfcast.runs import checkpoints
 from selfcast.runs.folder import RunFolder
 
@@ -92,10 +91,13 @@ def test_a_tiny_model_learns_a_task_and_learns_to_forecast_it(settings, tmp_path
 
 
 @pytest.mark.parametrize("method", ["grpo", "dapo", "mapr"])
-def test_an_interrupted_run_resumes_to_the_same_weights_and_metrics(settings, tmp_path, monkeypatch, method):
-    monkeypatch.setattr(Outcome, "_is_positive", lambda self, notion: True)  # so that the expert buffer fills
+def test_an_interrupted_run_resumes_to_the_same_weights_and_metrics(settings, tmp_path, method):
     settings |= {"method": method, "steps": 5, "checkpoint": {"every": 2}, "forecast": SHORT_FORECASTS}
-    settings |= {"cloning": {"buffer": 8, "updates": 2}, "loss": {"kl": 0.1}, "compute": {"precision": "bf16"}}
+    settings |= {
+        "cloning": {"buffer": 8, "updates": 2, "numbers_alone": True},
+        "loss": {"kl": 0.1},
+        "compute": {"precision": "bf16"},
+    }
     unbroken = selfcast.train(settings | {"out": str(tmp_path / "unbroken")}, reward=coin)
     assert method != "mapr" or unbroken.metrics[3]["cloned"] >= 8
 

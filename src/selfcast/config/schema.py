@@ -120,8 +120,10 @@ class CloningConfig(Section):
     """Experts to collect before training on them."""
     updates: PositiveInt = 5
     """Cross-entropy updates on each full buffer."""
-    min_notion_reward: Annotated[float, Field(ge=0, le=1)] = 0.2
-    """The least notion reward of an expert. 0 clones on every problem, which small models need."""
+    min_notion_reward: Share = 0.2
+    """The least notion reward of an expert."""
+    numbers_alone: bool = False
+    """Where no forecast earns that, still clone the true pass rate and length. Very small models need it."""
     max_age: NonNegativeInt = 32
     """Experts older than this many steps are dropped."""
 

@@ -22,14 +22,22 @@ class Expert:
     response: list[int]
 
 
-def expert_text(forecasts: Sequence[ScoredForecast], outcome: Outcome, min_notion_reward: float) -> str | None:
-    """The forecast with the best notions, given the true pass rate and length; None if none is good enough."""
-    best = max(forecasts, key=lambda scored: (scored.reward.notion, scored.reward.total))
-    if best.forecast.notions is None or best.reward.notion < min_notion_reward:
+def expert_text(
+    forecasts: Sequence[ScoredForecast], outcome: Outcome, min_notion_reward: float, numbers_alone: bool = False
+) -> tuple[str, str] | None:
+    """The forecast with the best notions, given the true pass rate and length, as (context, text to clone).
+
+    If its notions are not good enough there is no expert, or with `numbers_alone` one that teaches only the numbers.
+    """
+    best = max(forecasts, key=lambda scored: scored.reward.notion)
+    good = best.reward.notion >= min_notion_reward
+    if best.forecast.notions is None or not (good or numbers_alone):
         return None
     pass_rate = round(PASS_RATE_SCALE * outcome.pass_rate)
     length = round(median(outcome.right_lengths or [solution.length for solution in outcome.solutions]))
-    return with_object(best.text, replace(best.forecast, pass_rate=pass_rate, length=length))
+    text = with_object(best.text, replace(best.forecast, pass_rate=pass_rate, length=length))
+    start = 0 if good else text.rindex(' "pass_rate"')
+    return text[:start], text[start:]
 
 
 def refill(

@@ -60,7 +60,7 @@ class Guide:
         if self._form.closing.encode() in self._tail:
             bridge = "" if self._tail.endswith(b"\n") else "\n"
         elif self._free_tokens_left <= 0:
-            bridge = f"\n{self._form.closing}\n"
+            bridge = ("\n" if self._tail else "") + f"{self._form.closing}\n"
         else:
             return []
         self._in_object = True

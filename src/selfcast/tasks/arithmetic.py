@@ -17,8 +17,9 @@ _WORDINGS = {
     "divide": ("What is {} / {}?", "What is {} divided by {}?"),
 }
 # Digits of the two numbers that are added or multiplied; subtraction and division undo those.
-_SUM_SIZES = ((1, 1), (2, 1), (2, 2), (3, 2), (3, 3), (4, 4))
-_PRODUCT_SIZES = ((1, 1), (2, 1), (2, 2), (3, 1))
+# With how often each occurs: about half of all problems are within a 135M model's reach.
+_SUM_SIZES = {(1, 1): 3, (2, 1): 3, (2, 2): 2, (3, 2): 1, (4, 4): 2}
+_PRODUCT_SIZES = {(1, 1): 5, (2, 1): 2, (3, 1): 1, (3, 2): 2}
 
 
 def training_problems(seed: int) -> list[Problem]:
@@ -42,7 +43,8 @@ def _generate(seed: int, held_out: bool) -> Iterator[Problem]:
     rng = random.Random(f"{seed} {held_out}")
     while True:
         kind = rng.choice(list(_WORDINGS))
-        digits = rng.choice(_SUM_SIZES if kind in ("add", "subtract") else _PRODUCT_SIZES)
+        sizes = _SUM_SIZES if kind in ("add", "subtract") else _PRODUCT_SIZES
+        [digits] = rng.choices(list(sizes), list(sizes.values()))
         a, b = (rng.randrange(max(2, 10 ** (count - 1)), 10**count) for count in digits)
         if (zlib.crc32(f"{seed} {min(a, b)} {max(a, b)}".encode()) % 5 == 0) != held_out:
             continue

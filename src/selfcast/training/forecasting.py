@@ -40,12 +40,13 @@ class Forecaster:
             group.forecasts = self._score(group, prompt, completions)
 
     def experts(self, groups: Sequence[Group], step: int) -> Iterator[Expert]:
+        settings, prompter = self._config.cloning, self._prompter
         for forecasts in filter(None, (group.forecasts for group in groups)):
-            if text := expert_text(forecasts.scored, forecasts.outcome, self._config.cloning.min_notion_reward):
-                response = self._prompter.encode(text.removeprefix(self._prompter.forecast_opening))
-                yield Expert(
-                    step, forecasts.prompt, [*response, self._prompter.end_token][: forecast_budget(self._config)]
-                )
+            texts = expert_text(forecasts.scored, forecasts.outcome, settings.min_notion_reward, settings.numbers_alone)
+            if texts:
+                context, cloned = (prompter.encode(text.removeprefix(prompter.forecast_opening)) for text in texts)
+                if len(context) + len(cloned) < forecast_budget(self._config):
+                    yield Expert(step, forecasts.prompt + context, [*cloned, prompter.end_token])
 
     def _score(self, group: Group, prompt: list[int], completions: list[Completion]) -> Forecasts:
         settings, solutions = self._config.forecast, group.solutions
