@@ -12,6 +12,7 @@ from selfcast.learning.examples import Example
 from selfcast.learning.learner import Learner
 from selfcast.method.forecast import CLOSING, forecast_schema
 from selfcast.models.distribution import Distribution
+from selfcast.models.prefix_tree import split_by_tokens
 from selfcast.sampling.embedded import EmbeddedSampler
 from selfcast.sampling.protocol import Form, Request
 
@@ -103,7 +104,7 @@ def test_gradient_equals_a_naive_padded_one_under_any_split(tmp_path, architectu
 
 @pytest.mark.parametrize("aggregation", ["token-mean", "sequence-mean", "constant"])
 def test_loss_options_with_clipping_kl_and_temperature(llama, monkeypatch, aggregation):
-    monkeypatch.setattr(micro_batch, "_CHUNK_LOGITS", 430 * 37)
+    monkeypatch.setitem(micro_batch._CHUNK_LOGITS, "cpu", 430 * 37)
     examples, loss = make_examples(), {"aggregation": aggregation, "kl": 0.3}
     settings = {"sampling": {"temperature": 0.8}, "compute": {"micro_batch_tokens": 300}}
     once = load_policy(llama)
@@ -164,7 +165,7 @@ def test_one_pass_reads_the_prompt_once_and_skips_groups_without_signal(llama):
 
 
 def test_logits_are_held_a_chunk_at_a_time(llama, monkeypatch):
-    monkeypatch.setattr(micro_batch, "_CHUNK_LOGITS", 430 * 16)
+    monkeypatch.setitem(micro_batch._CHUNK_LOGITS, "cpu", 430 * 16)
     policy, sizes = load_policy(llama), []
     policy.model.get_output_embeddings().register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))
     make_learner(policy)[0].reinforce(make_examples(), lr=1e-3)
@@ -199,3 +200,18 @@ def test_updates_too_small_for_bf16_add_up_and_are_saved(llama, tmp_path):
     moved = (load_plain(tmp_path).model.norm.weight - 1).abs()
     assert float(moved.detach().median()) == pytest.approx(1e-5, rel=0.1)
     assert policy.model.dtype == torch.bfloat16
+
+
+def test_a_long_prompt_stays_in_one_micro_batch_if_memory_allows():
+    group = [[7] * 800 + [first] * 100 for first in range(16)]
+    assert split_by_tokens(group, size=1024, limit=4000) == [list(range(16))]
+    assert [len(batch) for batch in split_by_tokens(group, size=1024, limit=1600)] == [8, 8]
+
+
+def test_an_example_past_the_token_limit_has_its_layers_recomputed(llama):
+    policy, calls = load_policy(llama), []
+    policy.model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
+    for limit, expected in ((50, 1), (49, 2)):
+        calls.clear()
+        make_learner(policy, compute={"micro_batch_tokens": limit})[0].reinforce([Example([5], [6] * 50)], lr=1e-3)
+        assert len(calls) == expected

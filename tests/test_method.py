@@ -112,10 +112,10 @@ def test_the_expert_keeps_its_reasoning_and_notions_and_gets_the_truth():
     ]
     scored = [ScoredForecast(text, parse_forecast(text), outcome.score(parse_forecast(text))) for text in texts]
     corrected = "<meta>strong</meta>\n" + Forecast(EXAMPLE.notions, 6, 380).to_json()
-    assert expert_text(scored, outcome, 0.2) == ("", corrected)
+    assert expert_text(scored, outcome, 0.2) == ("", corrected, True)
     assert expert_text(scored, outcome, 0.3) is None
-    context, cloned = expert_text(scored, outcome, 0.3, numbers_alone=True)
-    assert (context + cloned, cloned) == (corrected, ' "pass_rate": 6, "solution_length": 380}')
+    numbers = expert_text(scored, outcome, 0.3, numbers_alone=True)
+    assert numbers == ("<meta>strong</meta>\n", '{"pass_rate": 6, "solution_length": 380,', False)
 
 
 def test_the_buffer_drops_stale_experts_and_empties_when_full():

@@ -92,9 +92,7 @@ def test_prompts_run_once_and_the_batch_refills_within_a_bounded_cache(llama, mo
     policy, widths, capacities = load_policy(llama), [], []
     policy.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: widths.append(inputs[0].numel()))
     make_cache = tuned.Cache
-    monkeypatch.setattr(
-        tuned, "Cache", lambda shape, size, *rest: capacities.append(size) or make_cache(shape, size, *rest)
-    )
+    monkeypatch.setattr(tuned, "Cache", lambda policy, size: capacities.append(size) or make_cache(policy, size))
     request = Request(random_tokens(random.Random(0), 60), 50, 32, (0,))
     [group] = EmbeddedSampler(policy, set(range(40)), cache_tokens=64 + 4 * 32).generate([request], Distribution())
     generated = sum(len(completion.tokens) for completion in group)
@@ -157,7 +155,7 @@ def test_a_random_model_writes_valid_guided_forecasts(tmp_path, architecture):
         assert completion.stop == "end"
         assert parse_forecast("<meta>" + decode(completion.tokens), max_length=300).valid
         assert decode([completion.tokens[at] for at in sorted(completion.inserted)]).startswith(
-            '\n</meta>\n{"math_notion'
+            '\n</meta>\n{"pass_rate'
         )
         assert min(completion.inserted) == FORM.free_tokens
         assert completion.allowed.keys() == set(range(len(completion.tokens))) - completion.inserted
@@ -170,4 +168,4 @@ def test_a_model_may_close_its_reasoning_early(llama):
     for token in tokenizer.encode("easy </meta>", add_special_tokens=False):
         assert guide.insertions() == []
         guide.accept(token)
-    assert tokenizer.decode(guide.insertions()).startswith('\n{"math_notion')
+    assert tokenizer.decode(guide.insertions()).startswith('\n{"pass_rate')

@@ -189,9 +189,9 @@ class ComputeConfig(Section):
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """Of the computation; master weights are always fp32. `auto` is bf16 where the hardware has it."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens per forward and backward pass. It changes memory, not the gradient. Unset: sized for the device."""
+    """The most tokens in a backward pass; it changes memory, not the gradient. Unset: what fits in memory."""
     cache_tokens: PositiveInt | None = None
-    """Tokens in the sampler's key-value cache. Unset: sized for the device."""
+    """Tokens in the sampler's key-value cache. Unset: what fits in memory."""
 
 
 class Config(Section):

@@ -15,9 +15,8 @@ from selfcast.learning.loss import token_losses, token_weights
 from selfcast.learning.micro_batch import MicroBatch, split_examples
 from selfcast.learning.optimizer import Optimizer
 from selfcast.models.distribution import Distribution
+from selfcast.models.hardware import working_memory
 from selfcast.models.policy import Policy
-
-_MICRO_BATCH_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -31,9 +30,9 @@ class Update:
 class _Pass:
     """A micro-batch with everything that its loss needs."""
 
-    def __init__(self, policy: Policy, examples: Sequence[Example], weights: Sequence[float]) -> None:
+    def __init__(self, policy: Policy, examples: Sequence[Example], weights: Sequence[float], token_limit: int) -> None:
         self.examples = examples
-        self.batch = MicroBatch(examples, policy.tuned, policy.device)
+        self.batch = MicroBatch(examples, policy, token_limit)
         per_example = torch.tensor([[example.advantage for example in examples], weights], dtype=torch.float32)
         lengths = torch.tensor([len(example.scored) for example in examples])
         self.advantages, self.weights = per_example.repeat_interleave(lengths, 1).to(policy.device)
@@ -88,11 +87,16 @@ class Learner:
         examples = [example for example in examples if example.scored]
         weights = token_weights([len(example.scored) for example in examples], aggregation, self._config.max_new_tokens)
         kept = [index for index, example in enumerate(examples) if keep_all or example.advantage]
-        budget = self._config.compute.micro_batch_tokens or _MICRO_BATCH_TOKENS
+        limit = self._config.compute.micro_batch_tokens or self._tokens_that_fit()
         return [
-            _Pass(self._policy, [examples[kept[at]] for at in batch], [weights[kept[at]] for at in batch])
-            for batch in split_examples([examples[index] for index in kept], budget, self._policy.tuned)
+            _Pass(self._policy, [examples[kept[at]] for at in batch], [weights[kept[at]] for at in batch], limit)
+            for batch in split_examples([examples[index] for index in kept], self._policy, limit)
         ]
+
+    def _tokens_that_fit(self) -> int:
+        policy = self._policy
+        memory = working_memory(policy.device, reserved=self.optimizer.unallocated_bytes())
+        return max(1, memory // policy.geometry.activation_bytes(policy.dtype))
 
 
 def _summarise(passes: Sequence[_Pass], norms: Sequence[float]) -> Update:

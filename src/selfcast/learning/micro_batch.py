@@ -2,19 +2,25 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from transformers import PreTrainedModel
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from selfcast.learning.examples import Example
 from selfcast.learning.token_logprobs import token_logprobs
 from selfcast.models.distribution import Allowed, Distribution
+from selfcast.models.patching import replaced_forwards
+from selfcast.models.policy import Policy
 from selfcast.models.prefix_tree import PrefixTree, split_by_tokens
 from selfcast.models.tree_attention import tree_attention, tree_hidden_states
 
-_CHUNK_LOGITS = 1 << 26
+_CHUNK_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 28}
+_BEST_SIZE = {"cpu": 1024, "cuda": 32768}  # in tokens: larger micro-batches are no faster
 
 # (indices of scored tokens, their log-probabilities) -> their summed loss
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -38,11 +44,13 @@ class MicroBatch:
     cannot see.
     """
 
-    def __init__(self, examples: Sequence[Example], tuned: bool, device: torch.device) -> None:
-        self._examples, self._device = examples, device
+    def __init__(self, examples: Sequence[Example], policy: Policy, token_limit: int) -> None:
+        device = policy.device
+        self._examples, self._policy, self._device = examples, policy, device
         sequences = [example.inputs for example in examples]
-        self._tree = PrefixTree.of(sequences) if tuned else None
+        self._tree = PrefixTree.of(sequences) if policy.tuned else None
         self._width = max(map(len, sequences))
+        self._recompute = self._width > token_limit
         padded = np.arange(len(examples) * self._width).reshape(-1, self._width)
         rows: dict[tuple[int, Allowed | None], int] = {}  # tokens that follow the same node share its logits
         targets: list[tuple[int, int]] = []
@@ -61,7 +69,8 @@ class MicroBatch:
         The output layer runs forward and backward a chunk at a time, so a batch's logits never exist at once.
         """
         result = torch.empty(len(self._target_rows), device=self._device)
-        with torch.set_grad_enabled(loss is not None):
+        recomputed = _recomputed_layers(model) if self._recompute else {}
+        with torch.set_grad_enabled(loss is not None), replaced_forwards(recomputed):
             features, head = self._features(model)
             feature_grads = []
             for chunk in self._chunks(len(model.get_output_embeddings().weight)):
@@ -80,7 +89,7 @@ class MicroBatch:
     def _features(self, model: PreTrainedModel) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """A vector for each row, and the function that turns such vectors into logits."""
         if self._tree:
-            attend = tree_attention(self._tree, self._device, model.dtype)
+            attend = tree_attention(self._tree, self._policy)
             return tree_hidden_states(model, self._tree, attend)[self._nodes], model.get_output_embeddings()
         padded = [
             example.inputs + example.inputs[-1:] * (self._width - len(example.inputs)) for example in self._examples
@@ -90,7 +99,7 @@ class MicroBatch:
         return logits.flatten(0, 1)[self._nodes], torch.clone
 
     def _chunks(self, vocabulary: int) -> Iterator[_Chunk]:
-        size = max(1, _CHUNK_LOGITS // vocabulary)
+        size = max(1, _CHUNK_LOGITS[self._device.type] // vocabulary)
         for start in range(0, len(self._nodes), size):
             rows = slice(start, start + size)
             targets = ((self._target_rows >= start) & (self._target_rows < rows.stop)).nonzero().squeeze(1)
@@ -100,10 +109,17 @@ class MicroBatch:
             yield _Chunk(rows, self._allowed[rows], targets.to(self._device), choices, inverse.to(self._device))
 
 
-def split_examples(examples: Sequence[Example], budget: int, tuned: bool) -> list[list[int]]:
-    """Split examples, by index, into micro-batches of at most `budget` computed tokens, or of one longer example."""
-    if tuned:
-        return split_by_tokens([example.inputs for example in examples], budget)
+def _recomputed_layers(model: PreTrainedModel) -> dict[nn.Module, Callable[..., Any]]:
+    """Activation checkpointing, for an example that does not fit by itself."""
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    return {layer: partial(checkpoint, layer.forward, use_reentrant=False) for layer in layers}
+
+
+def split_examples(examples: Sequence[Example], policy: Policy, token_limit: int) -> list[list[int]]:
+    """Split examples, by index, into micro-batches of at most `token_limit` tokens, or of one longer example."""
+    budget = min(token_limit, _BEST_SIZE[policy.device.type])
+    if policy.tuned:
+        return split_by_tokens([example.inputs for example in examples], budget, token_limit)
     batches: list[list[int]] = []
     for index in sorted(range(len(examples)), key=lambda index: -len(examples[index].inputs)):
         if not batches or (len(batches[-1]) + 1) * len(examples[batches[-1][0]].inputs) > budget:

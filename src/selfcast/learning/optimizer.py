@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from selfcast.config.schema import OptimizerConfig
-from selfcast.models.distribution import row_blocks
+from selfcast.models.distribution import fp32_blocks
 from selfcast.models.policy import Policy
 
 
@@ -38,6 +38,13 @@ class Optimizer:
         self._adamw.zero_grad(set_to_none=False)  # fresh memory costs page faults
         return float(norm)
 
+    def unallocated_bytes(self) -> int:
+        """What the gradients and the two moments will still take: they appear with the first update."""
+        masters = self._policy.masters.values()
+        return sum(
+            master.nbytes * ((master.grad is None) + 2 * (master not in self._adamw.state)) for master in masters
+        )
+
     def state(self) -> dict[str, Tensor]:
         """The master weights and AdamW's moments, as `kind/parameter name`."""
         return {
@@ -62,7 +69,9 @@ def _move_gradient(master: Tensor, parameter: Tensor) -> None:
     if parameter.grad is not None:
         if master.grad is None:
             master.grad = torch.zeros_like(master)
-        total, part = torch.atleast_1d(master.grad, parameter.grad)
-        for block in row_blocks(total):  # adding across precisions makes a converted copy
-            total[block].add_(part[block])
+        if master.is_cpu and master.ndim > 1:  # there, adding across precisions would make a whole converted copy
+            for rows, block in fp32_blocks(parameter.grad):
+                master.grad[rows].add_(block)
+        else:
+            master.grad.add_(parameter.grad)
         parameter.grad = None

@@ -1,12 +1,13 @@
 """From logits to chosen tokens' log-probabilities and back, within the memory of the logits themselves."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from selfcast.models.distribution import Allowed, Distribution, row_blocks
+from selfcast.models.distribution import Allowed, Distribution, fp32_blocks
 
 
 def token_logprobs(
@@ -29,16 +30,14 @@ class _TokenLogprobs(torch.autograd.Function):
         tokens: Tensor,
     ) -> Tensor:
         logits = logits.detach()
-        blocks = row_blocks(logits)
-        edges = torch.searchsorted(rows, torch.tensor([block.start for block in blocks] + [len(logits)])).tolist()
+        row_list = rows.tolist()
         rows, tokens = rows.to(logits.device), tokens.to(logits.device)
-        parts = []
-        for block, start, stop in zip(blocks, edges, edges[1:], strict=False):
-            drawn = rows[start:stop] - block.start, tokens[start:stop]
-            probabilities = distribution.scores(logits[block], allowed[block], drawn).softmax(-1)
-            parts.append(probabilities[drawn])
-            logits[block] = probabilities
-        chosen = torch.cat(parts)
+        chosen = torch.empty(len(rows), device=logits.device)
+        for block, wide in fp32_blocks(logits):
+            own = slice(bisect_left(row_list, block.start), bisect_left(row_list, block.stop))
+            drawn = rows[own] - block.start, tokens[own]
+            logits[block] = probabilities = distribution.to_probabilities(wide, allowed[block], drawn)
+            chosen[own] = probabilities[drawn]
         ctx.state = logits, rows, tokens, chosen, distribution.temperature or 1.0
         return chosen.clamp(min=torch.finfo(chosen.dtype).tiny).log()
 

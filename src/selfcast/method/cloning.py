@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
+from typing import NamedTuple
 
-from selfcast.method.forecast import PASS_RATE_SCALE, Forecast, with_object
+from selfcast.method.forecast import PASS_RATE_SCALE, Forecast, reasoning_of
 from selfcast.method.forecast_reward import ForecastReward, Outcome
 
 
@@ -22,22 +23,25 @@ class Expert:
     response: list[int]
 
 
+class ExpertText(NamedTuple):
+    context: str  # carries no loss
+    cloned: str
+    complete: bool
+
+
 def expert_text(
     forecasts: Sequence[ScoredForecast], outcome: Outcome, min_notion_reward: float, numbers_alone: bool = False
-) -> tuple[str, str] | None:
-    """The forecast with the best notions, given the true pass rate and length, as (context, text to clone).
+) -> ExpertText | None:
+    """The forecast with the best notions, given the true pass rate and length.
 
     If its notions are not good enough there is no expert, or with `numbers_alone` one that teaches only the numbers.
     """
     best = max(forecasts, key=lambda scored: scored.reward.notion)
-    good = best.reward.notion >= min_notion_reward
-    if best.forecast.notions is None or not (good or numbers_alone):
-        return None
-    pass_rate = round(PASS_RATE_SCALE * outcome.pass_rate)
     length = round(median(outcome.right_lengths or [solution.length for solution in outcome.solutions]))
-    text = with_object(best.text, replace(best.forecast, pass_rate=pass_rate, length=length))
-    start = 0 if good else text.rindex(' "pass_rate"')
-    return text[:start], text[start:]
+    corrected = replace(best.forecast, pass_rate=round(PASS_RATE_SCALE * outcome.pass_rate), length=length)
+    if best.reward.notion >= min_notion_reward:
+        return ExpertText("", reasoning_of(best.text) + corrected.to_json(), complete=True)
+    return ExpertText(reasoning_of(best.text), corrected.numbers_json(), complete=False) if numbers_alone else None
 
 
 def refill(

@@ -9,7 +9,8 @@ from selfcast.method.loose_json import as_number, find_objects
 
 OPENING, CLOSING = "<meta>", "</meta>"
 PASS_RATE_SCALE = 8
-_KEYS = _NOTIONS, _PASS_RATE, _LENGTH = "math_notion", "pass_rate", "solution_length"
+# In the order we write them. Numbers come first: a group then shares more tokens, and stray notions cannot sway them.
+_KEYS = _PASS_RATE, _LENGTH, _NOTIONS = "pass_rate", "solution_length", "math_notion"
 _NOTION_BYTES = 48
 _TAG = re.compile(r"<(/?)(meta|think)>", re.IGNORECASE)
 
@@ -28,8 +29,12 @@ class Forecast:
 
     def to_json(self) -> str:
         return json.dumps(
-            dict(zip(_KEYS, (self.notions, self.pass_rate, self.length), strict=True)), ensure_ascii=False
+            dict(zip(_KEYS, (self.pass_rate, self.length, self.notions), strict=True)), ensure_ascii=False
         )
+
+    def numbers_json(self) -> str:
+        """The start of `to_json`, up to the notions."""
+        return self.to_json().partition(f' "{_NOTIONS}"')[0]
 
 
 def parse_forecast(text: str, max_length: int = 8192) -> Forecast:
@@ -47,11 +52,10 @@ def parse_forecast(text: str, max_length: int = 8192) -> Forecast:
     )
 
 
-def with_object(text: str, forecast: Forecast) -> str:
-    """The reasoning of `text`, followed by another forecast object."""
+def reasoning_of(text: str) -> str:
+    """All up to the end of the reasoning, ready for an object to follow."""
     spans = _spans_after_reasoning(text)
-    reasoning = text[: spans[0][0]] if spans else ""
-    return f"{reasoning}\n{forecast.to_json()}".lstrip("\n")
+    return text[: spans[0][0]] + "\n" if spans and spans[0][0] else ""
 
 
 def forecast_schema(max_length: int, max_notions: int) -> dict[str, Any]:
@@ -63,9 +67,9 @@ def forecast_schema(max_length: int, max_notions: int) -> dict[str, Any]:
     return {
         "type": "object",
         "properties": {
-            _NOTIONS: {"type": "array", "items": items, "minItems": 1, "maxItems": max_notions},
             _PASS_RATE: {"type": "integer", "minimum": 0, "maximum": PASS_RATE_SCALE},
             _LENGTH: {"type": "integer", "minimum": 1, "maximum": max_length},
+            _NOTIONS: {"type": "array", "items": items, "minItems": 1, "maxItems": max_notions},
         },
         "required": list(_KEYS),
         "additionalProperties": False,

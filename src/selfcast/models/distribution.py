@@ -1,6 +1,6 @@
 """From logits to the distribution that tokens are drawn from. The sampler and the learner both use this one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,38 +17,37 @@ class Distribution:
     temperature: float = 1.0  # 0 is greedy, with log-probabilities as at temperature 1
     top_p: float = 1.0
 
-    def scores(
+    def to_probabilities(
         self, logits: Tensor, allowed: Sequence[Allowed | None], drawn: tuple[Tensor, Tensor] | None = None
     ) -> Tensor:
-        """Unnormalised fp32 log-probabilities; it may overwrite `logits`.
+        """Turn fp32 logits into probabilities, overwriting them.
 
         `drawn` has (rows, tokens) that were sampled: they stay in the nucleus even if rounding has moved its edge.
         """
-        scores = logits.float()
         if self.temperature not in (0, 1):
-            scores.div_(self.temperature)
+            logits.div_(self.temperature)
         if any(allowed):
-            scores.masked_fill_(_forbidden(allowed, scores), -torch.inf)
+            logits.masked_fill_(_forbidden(allowed, logits.shape[1]).to(logits.device), -torch.inf)
         if self.top_p < 1:
-            ranked = scores.sort(-1, descending=True).values
+            ranked = logits.sort(-1, descending=True).values
             last = (ranked.softmax(-1).cumsum(-1) < self.top_p).sum(-1, keepdim=True).clamp_(max=ranked.shape[1] - 1)
-            outside = scores < ranked.gather(-1, last)
+            outside = logits < ranked.gather(-1, last)
             if drawn is not None:
                 outside[drawn] = False
-            scores.masked_fill_(outside, -torch.inf)
-        return scores
+            logits.masked_fill_(outside, -torch.inf)
+        return torch.softmax(logits, -1, out=logits) if logits.is_cpu else logits.softmax(-1)
 
 
-def row_blocks(matrix: Tensor) -> list[slice]:
-    """Slices of rows whose fp32 copies stay in a CPU's cache. A GPU takes all rows at once."""
-    size = max(2, _BLOCK_ELEMENTS // matrix[0].numel()) if matrix.is_cpu else len(matrix)
-    return [slice(start, start + size) for start in range(0, len(matrix), size)]
+def fp32_blocks(matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """The rows in fp32, a block at a time in one reused buffer that fits a CPU's cache. A GPU takes all at once."""
+    size = min(len(matrix), max(2, _BLOCK_ELEMENTS // matrix[0].numel())) if matrix.is_cpu else len(matrix)
+    buffer = torch.empty_like(matrix[:size], dtype=torch.float32)
+    for start in range(0, len(matrix), size):
+        block = matrix[start : start + size]
+        yield slice(start, start + len(block)), buffer[: len(block)].copy_(block)
 
 
-def _forbidden(allowed: Sequence[Allowed | None], scores: Tensor) -> Tensor:
-    vocabulary = scores.shape[1]
-    everything = b"\xff" * len(next(filter(None, allowed)))
+def _forbidden(allowed: Sequence[Allowed | None], vocabulary: int) -> Tensor:
+    everything = b"\xff" * -(-vocabulary // 8)
     bits = np.frombuffer(b"".join(tokens or everything for tokens in allowed), np.uint8).reshape(len(allowed), -1)
-    return torch.from_numpy(np.unpackbits(~bits, axis=1, count=vocabulary, bitorder="little").view(bool)).to(
-        scores.device
-    )
+    return torch.from_numpy(np.unpackbits(~bits, axis=1, count=vocabulary, bitorder="little").view(bool))

@@ -7,6 +7,7 @@ import torch
 
 from selfcast.errors import SelfcastError
 
+_CPU_WORKING_MEMORY = 3 << 30
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4  # from malloc.h
 
 
@@ -25,11 +26,26 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if precision == "bf16" else torch.float32
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from handing large blocks back to the kernel: faulting them in again takes a third of a CPU step."""
-    if platform.libc_ver()[0] == "glibc":
+def set_up(device: torch.device) -> None:
+    if device.type == "cuda":
+        if device.index is not None:
+            torch.cuda.set_device(device)  # graphs are captured on the current device
+    elif platform.libc_ver()[0] == "glibc":
+        # Keep freed memory for reuse: faulting it in again takes a third of a step.
         for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_MXFAST, 0)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def working_memory(device: torch.device, reserved: int = 0) -> int:
+    """Bytes for the sampler's cache or the learner's activations, which never exist together.
+
+    On a GPU it is most of what is free once `reserved` more bytes are taken. On CPU it is fixed, so that a resumed
+    run splits its work in the same way and rounds alike.
+    """
+    if device.type == "cpu":
+        return _CPU_WORKING_MEMORY
+    reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return max(0, int(0.7 * (torch.cuda.mem_get_info(device)[0] + reusable - reserved)))
 
 
 def has_native_bf16(device: torch.device) -> bool:

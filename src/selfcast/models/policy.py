@@ -12,7 +12,10 @@ from transformers import AttentionInterface, AutoModelForCausalLM, GenerationCon
 
 from selfcast.errors import SelfcastError, explained
 from selfcast.models.description import ModelDescription, why_not_tuned
-from selfcast.models.hardware import keep_freed_memory
+from selfcast.models.flash import has_flash
+from selfcast.models.geometry import Geometry
+from selfcast.models.hardware import set_up
+from selfcast.models.rms_norm import replace_rms_norms
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +46,13 @@ class Policy:
         if reason:
             log.warning(f"{description.name} runs on the general path, which is slower, because {reason}.")
         self.tuned = reason is None
+        set_up(device)
         self.model = _load_weights(description, self.tuned).to(device)
         self.model.generation_config = GenerationConfig()  # the checkpoint's sampling settings must not leak in
-        if device.type == "cpu":
-            keep_freed_memory()
+        self.geometry = Geometry.of(description.config)
+        self.flash = self.tuned and has_flash(device, dtype, self.geometry.head_size)
+        if self.tuned:
+            replace_rms_norms(self.model)
         self.parameters: dict[str, nn.Parameter] = dict(self.model.named_parameters())
         self.masters = {name: parameter.data.clone() for name, parameter in self.parameters.items()}
         for name, parameter in self.parameters.items():  # not model.to(): rotary frequencies have to stay fp32

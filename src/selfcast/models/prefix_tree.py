@@ -45,21 +45,24 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     return next((at for at, (left, right) in pairs if left != right), min(len(first), len(second)))
 
 
-def split_by_tokens(sequences: Sequence[Sequence[int]], budget: int) -> list[list[int]]:
-    """Split sequences, by index, into trees of at most `budget` nodes and of similar size.
+def split_by_tokens(sequences: Sequence[Sequence[int]], size: int, limit: int) -> list[list[int]]:
+    """Split sequences, by index, into trees of about `size` nodes.
 
-    A sequence longer than the budget gets a tree of its own.
+    A tree grows on towards `limit` while a split would repeat much, as within a group that has a long prompt. Only a
+    lone sequence can exceed `limit`.
     """
     order = sorted(range(len(sequences)), key=lambda index: tuple(sequences[index]))
     ordered = [sequences[index] for index in order]
-    added = [len(this) - shared_length(last, this) for last, this in zip([(), *ordered], ordered, strict=False)]
-    even_size = sum(added) / max(1, -(-sum(added) // budget))
+    shared = [shared_length(last, this) for last, this in zip([(), *ordered], ordered, strict=False)]
+    left = sum(map(len, ordered)) - sum(shared)
     batches: list[list[int]] = []
-    size = 0
-    for index, nodes in zip(order, added, strict=True):
-        if not batches or (nodes and (size + nodes > budget or size >= even_size * 1.1)):
+    nodes = 0
+    for index, repeated in zip(order, shared, strict=True):
+        added = len(sequences[index]) - repeated
+        worth_splitting = nodes + added > size and left > size / 4 and repeated <= nodes / 8
+        if not batches or (added and (nodes + added > limit or worth_splitting)):
             batches.append([])
-            size, nodes = 0, len(sequences[index])
+            nodes = repeated
         batches[-1].append(index)
-        size += nodes
+        nodes, left = nodes + added, left - added
     return batches

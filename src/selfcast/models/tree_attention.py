@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from selfcast.models.policy import Attend, hidden_states
+from selfcast.models import flash
+from selfcast.models.policy import Attend, Policy, hidden_states
 from selfcast.models.prefix_tree import PrefixTree
 
 _BLOCK = 128  # queries per matrix product: larger blocks waste work on masked pairs, smaller ones on overhead
@@ -73,8 +74,24 @@ class _BlockAttention(torch.autograd.Function):
         return query_grad.mul_(ctx.scale), key_grad.to(key.dtype), value_grad.to(key.dtype), None, None
 
 
-def tree_attention(tree: PrefixTree, device: torch.device, dtype: torch.dtype) -> Attend:
-    return BlockAttention(tree, device, dtype)
+class FlashAttention:
+    """One fused call: each branch of the tree is a sequence of queries, and its keys are the path down to its leaf."""
+
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+        to_leaf = {int(path[-1]): path for path in tree.paths if tree.ends[path[-1]] == path[-1] + 1}
+        paths = [to_leaf[leaf] for leaf in sorted(to_leaf)]
+        query_starts, key_starts = [0, *(path[-1] + 1 for path in paths)], np.cumsum([0, *map(len, paths)])
+        self.starts = torch.tensor(query_starts).int().to(device), torch.tensor(key_starts).int().to(device)
+        self.longest = int(np.diff(query_starts).max()), max(map(len, paths))
+        self.keys = torch.from_numpy(np.concatenate(paths)).to(device)
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        states = query.contiguous(), key[self.keys], value[self.keys]
+        return flash.flash_attention(states, self.starts, self.longest, scale)[0]
+
+
+def tree_attention(tree: PrefixTree, policy: Policy) -> Attend:
+    return FlashAttention(tree, policy.device) if policy.flash else BlockAttention(tree, policy.device, policy.dtype)
 
 
 def tree_hidden_states(model: PreTrainedModel, tree: PrefixTree, attend: Attend) -> Tensor:

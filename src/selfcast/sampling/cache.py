@@ -1,33 +1,18 @@
 """The key-value cache and decoding attention, in operations that run on any device and are fastest on CPU."""
 
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
-from transformers import PreTrainedConfig
 
-from selfcast.models.policy import Attend
+from selfcast.models.policy import Policy, hidden_states
 from selfcast.sampling.scheduler import PAGE, Row
 
-
-@dataclass(frozen=True)
-class Geometry:
-    layers: int
-    heads: int
-    key_heads: int
-    head_size: int
-
-    @classmethod
-    def of(cls, config: PreTrainedConfig) -> Self:
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        return cls(config.num_hidden_layers, config.num_attention_heads, config.num_key_value_heads, head_size)
-
-    def bytes_per_token(self, dtype: torch.dtype) -> int:
-        return 2 * self.layers * self.key_heads * self.head_size * dtype.itemsize
+Step = Callable[[Tensor], Tensor]  # feeds each row its next token, and returns their hidden states
 
 
 @dataclass(frozen=True)
@@ -61,12 +46,15 @@ class Cache:
     transposed within each page.
     """
 
-    def __init__(self, geometry: Geometry, capacity: int, device: torch.device, dtype: torch.dtype) -> None:
-        self.geometry, self.capacity = geometry, capacity
+    steps_per_sync = 1
+
+    def __init__(self, policy: Policy, capacity: int) -> None:
+        geometry, device, dtype = policy.geometry, policy.device, policy.dtype
+        self.model, self.geometry, self.capacity = policy.model, geometry, capacity
         shape = (geometry.layers, 2, geometry.key_heads, capacity, geometry.head_size)
         # Zeros, since masked entries are read too. A fresh mapping's cost no memory until they are written.
         if device.type == "cpu":
-            zeros = mmap.mmap(-1, capacity * geometry.bytes_per_token(dtype), mmap.MAP_PRIVATE)
+            zeros = mmap.mmap(-1, capacity * geometry.cache_bytes(dtype), mmap.MAP_PRIVATE)
             self.pool = torch.frombuffer(zeros, dtype=dtype).view(shape)
         else:
             self.pool = torch.zeros(shape, dtype=dtype, device=device)
@@ -75,12 +63,14 @@ class Cache:
         self.pool[layer, 0, :, slots] = key.transpose(0, 1)
         self.pool[layer, 1, :, slots] = value.transpose(0, 1)
 
-    def decoding(self, layout: Layout) -> Attend:
-        """Attention for one new token per row, which it also stores."""
-        return _Decoding(self, layout)
+    def stepper(self, rows: Sequence[Row]) -> Step:
+        positions = torch.tensor([row.prefix_length + row.draft.fed for row in rows], device=self.pool.device)
+        return lambda tokens: hidden_states(self.model, tokens, positions, _Decoding(self, Layout.of(rows)))
 
 
 class _Decoding:
+    """Attention for one new token per row, which it also stores. Its indices are worked out once for all layers."""
+
     def __init__(self, cache: Cache, layout: Layout) -> None:
         self.pool = cache.pool
         heads, key_heads, size = cache.geometry.heads, cache.geometry.key_heads, cache.geometry.head_size

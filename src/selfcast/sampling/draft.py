@@ -34,13 +34,13 @@ class Draft:
     def allowed(self) -> Allowed | None:
         return self._guide.allowed if self._guide else None
 
-    def uniform(self, ahead: int = 0) -> float:
-        """The random number for the next token, or for one further ahead."""
-        position = self.fed + ahead
-        if position >= len(self._uniforms):
+    def uniforms(self, count: int) -> list[float]:
+        """The random numbers for the next tokens."""
+        stop = self.fed + count
+        if stop > len(self._uniforms):
             generator = np.random.default_rng([self._sample, *self.request.seed])
-            self._uniforms = generator.random(2 * position + 64, dtype=np.float32).tolist()
-        return self._uniforms[position]
+            self._uniforms = generator.random(2 * stop + 64, dtype=np.float32).tolist()
+        return self._uniforms[self.fed : stop]
 
     def choose(self, token: int, logprob: float) -> None:
         if not math.isfinite(logprob):

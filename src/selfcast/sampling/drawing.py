@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from selfcast.models.distribution import Allowed, Distribution, row_blocks
+from selfcast.models.distribution import Allowed, Distribution, fp32_blocks
 
 _BUCKET = 128
 
@@ -15,16 +15,12 @@ def draw(
     logits: Tensor, distribution: Distribution, allowed: Sequence[Allowed | None], uniforms: Tensor
 ) -> tuple[Tensor, Tensor]:
     """One token and its log-probability per row, decided by that row's number in [0, 1)."""
-    drawn = [_draw(logits[block], distribution, allowed[block], uniforms[block]) for block in row_blocks(logits)]
-    return torch.cat([tokens for tokens, _ in drawn]), torch.cat([logprobs for _, logprobs in drawn])
-
-
-def _draw(
-    logits: Tensor, distribution: Distribution, allowed: Sequence[Allowed | None], uniforms: Tensor
-) -> tuple[Tensor, Tensor]:
-    probabilities = distribution.scores(logits, allowed).softmax(-1)
-    tokens = _invert(probabilities, uniforms) if distribution.temperature else probabilities.argmax(-1)
-    return tokens, probabilities.gather(1, tokens[:, None]).squeeze(1).log()
+    tokens, chosen = [], []
+    for block, wide in fp32_blocks(logits):
+        probabilities = distribution.to_probabilities(wide, allowed[block])
+        tokens.append(_invert(probabilities, uniforms[block]) if distribution.temperature else probabilities.argmax(-1))
+        chosen.append(probabilities.gather(1, tokens[-1][:, None]))
+    return torch.cat(tokens), torch.cat(chosen).squeeze(1).log()
 
 
 def _invert(probabilities: Tensor, uniforms: Tensor) -> Tensor:

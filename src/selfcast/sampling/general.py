@@ -28,7 +28,7 @@ def run_general(policy: Policy, drafts: Sequence[Draft], distribution: Distribut
 
 def _generate(policy: Policy, drafts: Sequence[Draft], distribution: Distribution) -> None:
     def choose(_tokens: Tensor, logits: Tensor) -> Tensor:
-        uniforms = torch.tensor([draft.uniform() for draft in drafts], device=logits.device)
+        uniforms = torch.tensor([draft.uniforms(1)[0] for draft in drafts], device=logits.device)
         tokens, logprobs = draw(logits, distribution, [draft.allowed for draft in drafts], uniforms)
         certain = torch.zeros_like(logits)
         for row, (draft, token, logprob) in enumerate(zip(drafts, tokens.tolist(), logprobs.tolist(), strict=True)):

@@ -7,25 +7,26 @@ import torch
 from torch import Tensor
 
 from selfcast.models.distribution import Distribution
-from selfcast.models.policy import Policy, hidden_states
+from selfcast.models.hardware import working_memory
+from selfcast.models.policy import Policy
 from selfcast.models.prefix_tree import PrefixTree, split_by_tokens
 from selfcast.models.tree_attention import tree_attention, tree_hidden_states
-from selfcast.sampling.cache import Cache, Geometry, Layout
+from selfcast.sampling.cache import Cache
 from selfcast.sampling.draft import Draft
 from selfcast.sampling.drawing import draw
+from selfcast.sampling.flash_cache import FlashCache
 from selfcast.sampling.packed_weights import packed_weights
 from selfcast.sampling.scheduler import Prefix, Row, Scheduler, Span, prefix_of, whole_pages
 
-_MAX_ROWS = 256
-_PREFILL_TOKENS = 2048
-_CACHE_BYTES = 2 << 30
+# Beyond these, a larger batch is no faster per token.
+_MAX_ROWS = {"cpu": 128, "cuda": 512}
+_PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}
 
 
 def run_tuned(policy: Policy, drafts: Sequence[Draft], distribution: Distribution, cache_tokens: int | None) -> None:
-    geometry = Geometry.of(policy.model.config)
-    limit = cache_tokens or _CACHE_BYTES // geometry.bytes_per_token(policy.dtype)
-    cache = Cache(geometry, _capacity(drafts, limit), policy.device, policy.dtype)
-    scheduler = Scheduler(drafts, cache.capacity, _MAX_ROWS)
+    limit = cache_tokens or working_memory(policy.device) // policy.geometry.cache_bytes(policy.dtype)
+    cache = (FlashCache if policy.flash else Cache)(policy, _capacity(drafts, limit))
+    scheduler = Scheduler(drafts, cache.capacity, _MAX_ROWS[policy.device.type])
     with packed_weights(policy):
         while scheduler.busy:
             _prefill(policy, cache, scheduler.admit())
@@ -41,17 +42,17 @@ def _capacity(drafts: Sequence[Draft], limit: int) -> int:
     return max(largest, min(everything, whole_pages(limit)))
 
 
-def _prefill(policy: Policy, cache: Cache, spans: Mapping[Prefix, Span]) -> None:
-    prefixes = [prefix for prefix in spans if prefix]
-    for batch in split_by_tokens(prefixes, _PREFILL_TOKENS):
+def _prefill(policy: Policy, cache: Cache | FlashCache, spans: Mapping[Prefix, Span]) -> None:
+    prefixes, size = [prefix for prefix in spans if prefix], _PREFILL_TOKENS[policy.device.type]
+    for batch in split_by_tokens(prefixes, size, limit=4 * size):
         _prefill_tree(policy, cache, {prefixes[index]: spans[prefixes[index]] for index in batch})
 
 
-def _prefill_tree(policy: Policy, cache: Cache, spans: Mapping[Prefix, Span]) -> None:
+def _prefill_tree(policy: Policy, cache: Cache | FlashCache, spans: Mapping[Prefix, Span]) -> None:
     tree = PrefixTree.of(list(spans))
     nodes = torch.from_numpy(np.concatenate(tree.paths)).to(policy.device)
     slots = torch.cat([span.start + torch.arange(len(prefix)) for prefix, span in spans.items()]).to(policy.device)
-    attend = tree_attention(tree, policy.device, policy.dtype)
+    attend = tree_attention(tree, policy)
 
     def store_and_attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         cache.store_prefixes(layer, slots, key[nodes], value[nodes])
@@ -60,16 +61,29 @@ def _prefill_tree(policy: Policy, cache: Cache, spans: Mapping[Prefix, Span]) ->
     tree_hidden_states(policy.model, tree, store_and_attend)
 
 
-def _decode(policy: Policy, cache: Cache, rows: Sequence[Row], distribution: Distribution) -> None:
-    inputs = [(row.draft.next_input, row.prefix_length + row.draft.fed) for row in rows]
-    tokens, positions = torch.tensor(inputs, device=policy.device).T
-    hidden = hidden_states(policy.model, tokens, positions, cache.decoding(Layout.of(rows)))
-    if choosing := {at: row.draft for at, row in enumerate(rows) if row.draft.choosing}:
-        drafts = choosing.values()
-        logits = policy.model.get_output_embeddings()(hidden[list(choosing)])
-        uniforms = torch.tensor([draft.uniform() for draft in drafts], device=policy.device)
-        tokens, logprobs = draw(logits, distribution, [draft.allowed for draft in drafts], uniforms)
-        for draft, token, logprob in zip(drafts, tokens.tolist(), logprobs.tolist(), strict=True):
-            draft.choose(token, logprob)
-    for row in rows:
-        row.draft.fed += 1
+def _decode(policy: Policy, cache: Cache | FlashCache, rows: Sequence[Row], distribution: Distribution) -> None:
+    """Advance every row by some tokens, which stay on the device until the last is drawn."""
+    drafts = [row.draft for row in rows]
+    steps = min(cache.steps_per_sync, max(draft.request.max_tokens - draft.fed for draft in drafts))
+    if any(draft.allowed for draft in drafts):
+        steps = 1  # a grammar has to see each token before it can restrict the next
+    choosing = [at for at, draft in enumerate(drafts) if draft.choosing]
+    allowed = [drafts[at].allowed for at in choosing]
+    uniforms = torch.tensor([drafts[at].uniforms(steps) for at in choosing], device=policy.device).view(-1, steps)
+    tokens = torch.tensor([draft.next_input for draft in drafts], device=policy.device)
+    step, head = cache.stepper(rows), policy.model.get_output_embeddings()
+    drawn = []
+    for ahead in range(steps):
+        hidden = step(tokens)
+        if choosing:
+            logits = head(hidden if len(choosing) == len(rows) else hidden[choosing])
+            drawn.append(draw(logits, distribution, allowed, uniforms[:, ahead]))
+            tokens = drawn[-1][0]
+    if choosing:
+        chosen, logprobs = (torch.stack(part, 1).tolist() for part in zip(*drawn, strict=True))
+        for at, own_tokens, own_logprobs in zip(choosing, chosen, logprobs, strict=True):
+            for token, logprob in zip(own_tokens, own_logprobs, strict=True):
+                if not drafts[at].finished:
+                    drafts[at].choose(token, logprob)
+    for draft in drafts:
+        draft.fed += steps

@@ -13,8 +13,8 @@ BOXED_PROMPT = "{problem}\n\nReason step by step, and put the final answer in \\
 # The problem comes last, so that all forecast prompts share the instructions and they are computed once.
 FORECAST_PROMPT = """\
 Do not solve the problem below: forecast your own attempts at it. Reason between <meta> and </meta>, then give a JSON \
-object with "math_notion" (a list of notions that a right solution uses and the problem does not state), "pass_rate" \
-(right answers out of eight, 0 to 8) and "solution_length" (tokens in a right solution, 1 to {max_length}).
+object with "pass_rate" (right answers out of eight, 0 to 8), "solution_length" (tokens in a right solution, 1 to \
+{max_length}) and "math_notion" (a list of notions that a right solution uses and the problem does not state).
 
 Problem: {problem}"""
 

@@ -42,11 +42,12 @@ class Forecaster:
     def experts(self, groups: Sequence[Group], step: int) -> Iterator[Expert]:
         settings, prompter = self._config.cloning, self._prompter
         for forecasts in filter(None, (group.forecasts for group in groups)):
-            texts = expert_text(forecasts.scored, forecasts.outcome, settings.min_notion_reward, settings.numbers_alone)
-            if texts:
-                context, cloned = (prompter.encode(text.removeprefix(prompter.forecast_opening)) for text in texts)
-                if len(context) + len(cloned) < forecast_budget(self._config):
-                    yield Expert(step, forecasts.prompt + context, [*cloned, prompter.end_token])
+            text = expert_text(forecasts.scored, forecasts.outcome, settings.min_notion_reward, settings.numbers_alone)
+            if text:
+                context, cloned = (prompter.encode(part.removeprefix(prompter.forecast_opening)) for part in text[:2])
+                cloned += [prompter.end_token] if text.complete else []
+                if len(context) + len(cloned) <= forecast_budget(self._config):
+                    yield Expert(step, forecasts.prompt + context, cloned)
 
     def _score(self, group: Group, prompt: list[int], completions: list[Completion]) -> Forecasts:
         settings, solutions = self._config.forecast, group.solutions

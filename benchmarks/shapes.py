@@ -1,0 +1,105 @@
+"""Other shapes of step, through the Python API and the command line: `python -m benchmarks.shapes [NAME ...]`."""
+
+import json
+import random
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+import tomli_w
+
+from benchmarks.measure import run_process, run_worker
+from benchmarks.workloads import Workload
+from selfcast import Forecast, Solution
+from selfcast.method.forecast_reward import Outcome
+
+BASE = Workload(max_new_tokens=64)
+
+
+def _long_prompt(question: str) -> str:
+    rng = random.Random(question)
+    notes = " ".join(f"Box {rng.randrange(100, 999)} holds {rng.randrange(10, 99)} pens." for _ in range(64))
+    return f"{notes}\n{question} Reason step by step."
+
+
+def _large_vocabulary(folder: Path) -> Workload:
+    from benchmarks.random_models import make_random_model, random_words
+
+    return replace(
+        BASE, model=make_random_model("135m-large-vocabulary", folder / "model", 512), prompt=random_words(45)
+    )
+
+
+SHAPES: dict[str, Callable[[Path], Workload]] = {
+    "base": lambda _: BASE,
+    "360m": lambda _: replace(BASE, model="HuggingFaceTB/SmolLM2-360M-Instruct"),
+    "long-prompts": lambda _: replace(BASE, prompt=_long_prompt),
+    "long-responses": lambda _: replace(
+        BASE, problems=2, max_new_tokens=1024, prompt="Write a story about this: {}".format
+    ),
+    "groups-of-4": lambda _: replace(BASE, problems=16, samples=4),
+    "groups-of-64": lambda _: replace(BASE, problems=1, samples=64),
+    "large-vocabulary": _large_vocabulary,
+    "ten-times": lambda _: replace(BASE, problems=40),
+    "mapr": lambda _: replace(
+        BASE, settings={"method": "mapr", "reward": {"function": "benchmarks.rewards:varied", "correct_at": 0.5}}
+    ),
+}
+
+
+def time_shape(name: str) -> None:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        job = SHAPES[name](folder).job(folder)
+        api = run_worker("selfcast_step", job)
+        shutil.rmtree(folder / "run")
+        (folder / "run.toml").write_text(tomli_w.dumps(job["config"]))
+        cli = run_process([sys.executable, "-m", "selfcast", "train", folder / "run.toml"])
+        first, second = (
+            json.loads(line)["seconds"] for line in (folder / "run/metrics.jsonl").read_text().splitlines()
+        )
+    seconds, tokens, sampling, update, trained = (
+        api[key][0] for key in ("seconds", "tokens", "sampling", "update", "trained_tokens")
+    )
+    print(
+        f"| {name} | {tokens:,} | {seconds:.1f} | {second - first:.1f} | {tokens / sampling:,.0f} | {trained / update:,.0f} "
+        f"| {1 - (sampling + update) / seconds:.1%} | {max(api['peak_gb'], cli['peak_gb']):.1f} |",
+        flush=True,
+    )
+
+
+def time_notions() -> None:
+    """A step of the paper's size: 128 problems, 16 solutions of 6,000 tokens and 16 forecasts of 5 notions each."""
+    rng = random.Random(0)
+    words = ["".join(rng.choices("etaoinshrdlu", k=rng.randint(2, 9))) for _ in range(20_000)]
+    words += [f"{rng.choice('xyn')}^{number}," for number in range(30_000)]
+    rng.shuffle(words)
+    by_rank = [1 / rank for rank in range(1, len(words) + 1)]  # Zipf's law
+    seconds = 0.0
+    for _ in range(128):
+        text = rng.choices(words, by_rank, k=16 * 6000)  # a word per token, which is more than real text has
+        solutions = [Solution(" ".join(text[at::16]), 6000, at % 2 == 0) for at in range(16)]
+        forecasts = [Forecast([" ".join(rng.choices(words, k=2)) for _ in range(5)], 4, 6000) for _ in range(16)]
+        started = time.perf_counter()
+        outcome = Outcome("A problem.", solutions)
+        for forecast in forecasts:
+            outcome.score(forecast)
+        seconds += time.perf_counter() - started
+    print(f"Notion scoring for a step of the paper's size: {seconds:.1f} s")
+
+
+def time_help() -> None:
+    times = [run_process([Path(sys.executable).with_name("selfcast"), "--help"])["wall"] for _ in range(9)]
+    print(f"selfcast --help: {median(times):.2f} s ({min(times):.2f} to {max(times):.2f})")
+
+
+if __name__ == "__main__":
+    others = {"notions": time_notions, "help": time_help}
+    print("| Shape | Tokens | API, s | CLI, s | Sampling, tokens/s | Update, tokens/s | The rest | Peak GB |")
+    for name in sys.argv[1:] or [*SHAPES, *others]:
+        others[name]() if name in others else time_shape(name)

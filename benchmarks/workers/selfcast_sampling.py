@@ -1,0 +1,32 @@
+"""Sampling with the embedded sampler."""
+
+import time
+from typing import Any
+
+from benchmarks.workers.job import serve
+from selfcast.models.description import describe_model
+from selfcast.models.distribution import Distribution
+from selfcast.models.hardware import pick_device, pick_dtype
+from selfcast.models.policy import Policy
+from selfcast.sampling.embedded import EmbeddedSampler
+from selfcast.sampling.protocol import Request
+
+
+def work(job: dict[str, Any]) -> dict[str, Any]:
+    device = pick_device("auto")
+    sampler = EmbeddedSampler(Policy(describe_model(job["model"]), device, pick_dtype("auto", device)), frozenset())
+    seconds, tokens = [], []
+    for prompts in job["batches"]:
+        requests = [
+            Request(prompt, job["samples"], budget, (seed,))
+            for seed, (prompt, budget) in enumerate(zip(prompts, job["budgets"], strict=True))
+        ]
+        started = time.perf_counter()
+        groups = sampler.generate(requests, Distribution())
+        seconds.append(time.perf_counter() - started)
+        tokens.append(sum(len(completion.tokens) for group in groups for completion in group))
+    return {"seconds": seconds, "tokens": tokens}
+
+
+if __name__ == "__main__":
+    serve(work)

@@ -1,0 +1,43 @@
+"""Training steps through `selfcast.train`, with the time of each phase."""
+
+import time
+from collections import defaultdict
+from typing import Any
+
+import selfcast
+from benchmarks.workers.job import serve
+from selfcast.learning.learner import Learner
+from selfcast.sampling.embedded import EmbeddedSampler
+
+
+def work(job: dict[str, Any]) -> dict[str, Any]:
+    spent: dict[str, float] = defaultdict(float)
+    result: dict[str, list[float]] = defaultdict(list)
+
+    def time_calls(owner: type, method: str, phase: str) -> None:
+        original = getattr(owner, method)
+
+        def timed(*arguments: Any) -> Any:
+            started = time.perf_counter()
+            value = original(*arguments)
+            spent[phase] += time.perf_counter() - started
+            return value
+
+        setattr(owner, method, timed)
+
+    def on_step(metrics: dict[str, Any]) -> None:
+        totals = {"seconds": metrics["seconds"], "tokens": metrics["generated_tokens"], **spent}
+        for name, total in totals.items():
+            result[name].append(total - sum(result[name]))
+        for name in ("signal_share", "trained_tokens"):
+            result[name].append(metrics[name])
+
+    time_calls(EmbeddedSampler, "generate", "sampling")
+    time_calls(Learner, "reinforce", "update")
+    time_calls(Learner, "imitate", "update")
+    selfcast.train(job["config"], on_step=on_step)
+    return result
+
+
+if __name__ == "__main__":
+    serve(work)

@@ -1,0 +1,44 @@
+"""A model's sizes, and the memory that a token takes."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from transformers import PreTrainedConfig
+
+
+@dataclass(frozen=True)
+class Geometry:
+    layers: int
+    width: int
+    feed_forward: int
+    heads: int
+    key_heads: int
+    head_size: int
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig) -> Self:
+        """Exact for the tuned architectures. For others, what the config lacks is a usual value."""
+        config = config.get_text_config()
+
+        def size(name: str, usual: int) -> int:
+            value = getattr(config, name, None)
+            return value if isinstance(value, int) and value else usual
+
+        width, heads = size("hidden_size", 4096), size("num_attention_heads", 1)
+        return cls(
+            layers=size("num_hidden_layers", 32),
+            width=width,
+            feed_forward=size("intermediate_size", 4 * width),
+            heads=heads,
+            key_heads=size("num_key_value_heads", heads),
+            head_size=size("head_dim", width // heads),
+        )
+
+    def cache_bytes(self, dtype: torch.dtype) -> int:
+        return 2 * self.layers * self.key_heads * self.head_size * dtype.itemsize
+
+    def activation_bytes(self, dtype: torch.dtype) -> int:
+        """What autograd keeps for the backward pass, a little overestimated."""
+        attention = 3 * (self.heads + self.key_heads) * self.head_size
+        return self.layers * ((4 * self.feed_forward + attention + 4 * self.width) * dtype.itemsize + 8 * self.width)

@@ -1,0 +1,79 @@
+"""The CUDA path. Without a GPU, its own logic still runs, over a plain stand-in for the kernel."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+from test_learner import make_examples, make_learner, naive_gradient, relative_error
+from test_sampler import FORM, GUIDED_BUDGET, assert_plain_logprobs, tokens_of, uneven_requests
+from tiny import CPU, EOS, load_plain, load_policy, make_model
+
+from selfcast.models import flash
+from selfcast.models.distribution import Distribution
+from selfcast.sampling.embedded import EmbeddedSampler
+from selfcast.sampling.protocol import Request
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def plain_attention(states, starts, longest, scale, key_lengths=None):
+    query, key, value = states
+    assert all(part.dtype == torch.int32 and part.is_contiguous() for part in starts)
+    outputs, totals = [], []
+    for index, (start, stop) in enumerate(pairwise(starts[0].tolist())):
+        first = int(starts[1][index])
+        count = int(starts[1][index + 1]) - first if key_lengths is None else int(key_lengths[index])
+        assert stop - start <= longest[0] and count <= longest[1]
+        keys, values = (
+            part[first : first + count].repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value)
+        )
+        scores = torch.einsum("qhd,khd->hqk", query[start:stop], keys) * scale
+        if key_lengths is None:
+            scores = scores + torch.full_like(scores[0], -torch.inf).triu(count - (stop - start) + 1)
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
+        totals.append(scores.logsumexp(-1).abs() if count == 0 else scores.logsumexp(-1))  # the kernel gives +inf
+    return torch.cat(outputs), torch.cat(totals, 1).T
+
+
+@pytest.fixture(
+    params=["stand-in", pytest.param("cuda bf16", marks=needs_gpu), pytest.param("cuda fp32", marks=needs_gpu)]
+)
+def subject(request, tmp_path, monkeypatch):
+    """A model folder, its policy, and the tolerance of its precision."""
+    folder = make_model(tmp_path, "qwen3", head_dim=32, initializer_range=0.08)
+    dtype = torch.bfloat16 if request.param == "cuda bf16" else torch.float32
+    policy = load_policy(folder, dtype, CPU if request.param == "stand-in" else torch.device("cuda"))
+    if request.param == "stand-in":
+        monkeypatch.setattr(flash, "flash_attention", plain_attention)
+        policy.flash = True
+    assert policy.flash == (request.param != "cuda fp32")
+    return folder, policy, 0.06 if dtype == torch.bfloat16 else 2e-4
+
+
+@pytest.mark.parametrize("cache_tokens", [None, 400])
+@pytest.mark.parametrize("guided", [False, True])
+def test_sampler_matches_transformers(subject, cache_tokens, guided):
+    folder, policy, tolerance = subject
+    requests = uneven_requests(5) + [Request([5, 6], 2, GUIDED_BUDGET, (9,), FORM)] * guided
+    ends = {EOS} if guided else set(range(1, 8))
+    groups = EmbeddedSampler(policy, ends, cache_tokens).generate(requests, Distribution())
+    assert_plain_logprobs(folder, requests, groups, tolerance)
+    if policy.device == CPU:
+        assert tokens_of(groups) == tokens_of(
+            EmbeddedSampler(load_policy(folder), ends).generate(requests, Distribution())
+        )
+
+
+@pytest.mark.parametrize("budget", [1, 400, None])
+def test_gradient_matches_a_naive_one(subject, budget):
+    folder, policy, tolerance = subject
+    learner, config, gradients = make_learner(policy, compute={"micro_batch_tokens": budget})
+    learner.reinforce(make_examples(), lr=1e-3)
+    assert relative_error(gradients[0], naive_gradient(load_plain(folder), make_examples(), config)) < tolerance
+
+
+def test_the_kernel_accepts_our_call_and_gives_the_shapes_we_expect():
+    query, key = (torch.empty(tokens, 4, 32, dtype=torch.bfloat16, device="meta") for tokens in (10, 50))
+    starts = torch.empty(3, dtype=torch.int32, device="meta")
+    output, log_total = flash.flash_attention((query, key, key), (starts, starts), (5, 25), 1.0, starts[:2])
+    assert (output.shape, log_total.shape) == ((10, 4, 32), (10, 4))
