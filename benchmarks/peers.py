@@ -26,9 +26,8 @@ def compare_steps(title: str, reward: str) -> None:
         theirs = run_worker("trl_step", job | {"trl": TRL_OPTIONS}, environment=KEEP_FREED_MEMORY)
     report_speed(title, "TRL", ours, theirs)
     seconds, sampling, update = (fmean(ours[name]) for name in ("seconds", "sampling", "update"))
-    print(
-        f"  peak memory: {ours['peak_gb'] / theirs['peak_gb']:.0%} of TRL's; groups with signal: {fmean(ours['signal_share']):.0%}"
-    )
+    memory, signal = ours["peak_gb"] / theirs["peak_gb"], fmean(ours["signal_share"])
+    print(f"  peak memory: {memory:.0%} of TRL's; groups with signal: {signal:.0%}")
     print(f"  sampling {sampling:.1f} s, update {update:.1f} s, the rest {1 - (sampling + update) / seconds:.2%}")
 
 

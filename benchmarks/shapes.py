@@ -67,7 +67,8 @@ def time_shape(name: str) -> None:
         api[key][0] for key in ("seconds", "tokens", "sampling", "update", "trained_tokens")
     )
     print(
-        f"| {name} | {tokens:,} | {seconds:.1f} | {second - first:.1f} | {tokens / sampling:,.0f} | {trained / update:,.0f} "
+        f"| {name} | {tokens:,} | {seconds:.1f} | {second - first:.1f} "
+        f"| {tokens / sampling:,.0f} | {trained / update:,.0f} "
         f"| {1 - (sampling + update) / seconds:.1%} | {max(api['peak_gb'], cli['peak_gb']):.1f} |",
         flush=True,
     )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import tomli_w
+from tiny import make_model
 
 from selfcast.cli.app import main
 from selfcast.config.loading import load_config, to_toml
@@ -99,6 +100,20 @@ def test_a_resolved_config_loads_again_and_takes_another_method(settings):
     assert load_config(resolved) == config
     dapo = load_config(resolved, {"method": "dapo"})
     assert dapo.dynamic_sampling.enabled and not dapo.forecast.enabled
+
+
+def test_naming_the_method_keeps_the_files_own_settings(settings):
+    settings["forecast"] = {"notion_rule": "rate"}
+    for source in (settings, {key: value for key, value in settings.items() if key != "method"}):
+        assert load_config(source, {"method": "mapr"}).forecast.notion_rule == "rate"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "message"),
+    [("bert", {"eos_token_id": 1}, "not a causal"), ("llama", {"vocab_size": 99}, "more tokens")],
+)
+def test_unusable_models_are_refused(run, tmp_path, no_weights, architecture, changes, message):
+    assert message in run("--model", make_model(tmp_path / "model", architecture, **changes))[0]
 
 
 def test_the_light_names_and_the_cli_do_not_import_torch():

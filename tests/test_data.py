@@ -45,6 +45,7 @@ def test_duplicates_and_empty_answers_are_reported(tmp_path, caplog):
     ("content", "message"),
     [
         ("", "no rows"),
+        ('{"problem": "\\ud83d", "answer": "1"}', "line 1"),
         ('{"problem": "a", "answer": "1"}\n{"problem": ', "line 2"),
         ('{"text": "a", "answer": "1"}', "text, answer"),
         ('{"problem": "a", "question": "b", "answer": "1"}', "dataset.problem_column"),

@@ -11,7 +11,7 @@ from tiny import CPU, EOS, load_plain, load_policy, make_model
 from selfcast.models import flash
 from selfcast.models.distribution import Distribution
 from selfcast.sampling.embedded import EmbeddedSampler
-from selfcast.sampling.protocol import Request
+from selfcast.sampling.protocol import Form, Request
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -77,3 +77,11 @@ def test_the_kernel_accepts_our_call_and_gives_the_shapes_we_expect():
     starts = torch.empty(3, dtype=torch.int32, device="meta")
     output, log_total = flash.flash_attention((query, key, key), (starts, starts), (5, 25), 1.0, starts[:2])
     assert (output.shape, log_total.shape) == ((10, 4, 32), (10, 4))
+
+
+def test_reasoning_that_closes_between_two_syncs_loses_nothing(subject):
+    folder, policy, tolerance = subject
+    request = Request([5, 6], 6, GUIDED_BUDGET + 40, (0,), Form(40, "e", FORM.schema, EOS))
+    [group] = EmbeddedSampler(policy, {EOS}).generate([request], Distribution())
+    assert len({min(completion.inserted) for completion in group}) > 2
+    assert_plain_logprobs(folder, [request], [group], tolerance)

@@ -26,6 +26,9 @@ def test_hard_cases(case):
         f"the prompt opened it {DRAFT}</meta>{OBJECT}",
         f"<think>{DRAFT}</think><meta>x</meta>{OBJECT}",
         f"<meta>a stray <think></meta>{OBJECT}",
+        f"<meta>x</meta>{OBJECT}</meta>",
+        f'<meta>x</meta>{OBJECT} in the form {{"pass_rate": int}}',
+        OBJECT[:-1] + ", ...}",
         f"<meta>x</meta>{DRAFT} No, rather: {OBJECT}",
         f"<meta>x</meta>{OBJECT} I reasoned between <meta> and </meta>.",
         f"<meta>x</meta>{OBJECT} so {{x: x > 0}} and \\frac{{1}}{{2}}",
@@ -51,6 +54,10 @@ def test_drafts_and_cut_off_objects_give_nothing(text):
 )
 def test_an_invalid_length_costs_that_field_alone(value):
     assert parse_forecast(OBJECT.replace("90", value)) == Forecast(["parity"], 3, None)
+
+
+def test_apostrophes_inside_single_quotes():
+    assert parse_forecast("{'math_notion': ['Bayes' rule', 'Euler's line']}").notions == ["Bayes' rule", "Euler's line"]
 
 
 def test_length_is_bounded_by_the_runs_limit():

@@ -24,7 +24,8 @@ def test_math(response, gold, correct):
 
 
 @pytest.mark.parametrize(
-    ("response", "answer"), [("3 + 4 = 7.", "7"), ("9-2", "2"), ("is -1,200.5", "-1,200.5"), ("?", None)]
+    ("response", "answer"),
+    [("3 + 4 = 7.", "7"), ("9-2", "2"), ("is .5", ".5"), ("is 1/2", "1/2"), ("is -1,200.5", "-1,200.5"), ("?", None)],
 )
 def test_last_number(response, answer):
     assert grade(response, "7", "last-number").answer == answer

@@ -208,10 +208,9 @@ def test_a_long_prompt_stays_in_one_micro_batch_if_memory_allows():
     assert [len(batch) for batch in split_by_tokens(group, size=1024, limit=1600)] == [8, 8]
 
 
-def test_an_example_past_the_token_limit_has_its_layers_recomputed(llama):
+@pytest.mark.parametrize(("limit", "runs"), [(50, 1), (49, 2)])
+def test_an_example_past_the_token_limit_has_its_layers_recomputed(llama, limit, runs):
     policy, calls = load_policy(llama), []
     policy.model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
-    for limit, expected in ((50, 1), (49, 2)):
-        calls.clear()
-        make_learner(policy, compute={"micro_batch_tokens": limit})[0].reinforce([Example([5], [6] * 50)], lr=1e-3)
-        assert len(calls) == expected
+    make_learner(policy, compute={"micro_batch_tokens": limit})[0].reinforce([Example([5], [6] * 50)], lr=1e-3)
+    assert len(calls) == runs

@@ -59,6 +59,16 @@ def test_duplicates_are_one_notion():
     assert notion_reward([*spellings, "induction"]) == 0.5
 
 
+def test_padding_with_function_words_makes_no_new_notion():
+    assert notion_reward(["Vieta's formula", "by Vieta's formulas", "Vieta's formulas the", "induction"]) == 0.5
+    assert notion_reward(["the roots"], [Solution("Add the roots", 1, True)]) == 0
+
+
+def test_latex_layout_is_no_notion_and_accents_are_ignored():
+    solutions = [Solution("By Bézout, the 2nd is \\boxed{\\frac12}", 1, True)]
+    assert notion_reward(["boxed", "frac", "2nd", "Bezout"], solutions) == 0.25
+
+
 def test_no_notions_earn_nothing():
     assert notion_reward([]) == 0
 

@@ -21,6 +21,10 @@ def test_a_plain_function_may_ask_for_the_problem_and_columns():
     assert judge(lambda text, gold, problem, level: level if (gold, problem) == ("4", "2+2?") else 0).reward == 3
 
 
+def test_a_plain_function_can_tell_that_a_solution_was_cut_off():
+    assert not judge(lambda response, gold, **columns: not columns["cut_off"], cut_off=True).correct
+
+
 def test_trl_convention_with_text_and_with_messages():
     seen = []
 
@@ -36,6 +40,7 @@ def test_trl_convention_with_text_and_with_messages():
         "completion_ids": [[7, 8]],
         "answer": ["4"],
         "level": [3],
+        "cut_off": [False],
     }
     assert seen[1]["completions"] == [[{"role": "assistant", "content": "\\boxed{4}"}]]
     assert seen[1]["prompts"] == [[*CHAT.history, {"role": "user", "content": "2+2?"}]]
@@ -52,6 +57,7 @@ def test_a_function_from_a_file(tmp_path):
         (lambda response, gold: 1 / 0, "raised ZeroDivisionError"),
         (lambda response, gold: "good", "not a number"),
         (lambda completions: [1, 1], "2 rewards for 1"),
+        (lambda completions, trainer_state: [1], "trainer_state"),
         (lambda response: 1, "takes .response, gold."),
     ],
 )

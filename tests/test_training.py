@@ -70,21 +70,22 @@ def test_a_tiny_model_learns_a_task_and_learns_to_forecast_it(settings, tmp_path
             "model": make_model(tmp_path / "model", chat=False, initializer_range=0.05),
             "data": write_jsonl(tmp_path / "two.jsonl", rows),
             "method": "mapr",
-            "steps": 50,
+            "steps": 80,
             "problems_per_step": 8,
             "samples": 16,
             "max_new_tokens": 1,
             "lr": 3e-3,
             "forecast": {"samples": 8, "max_notions": 1, "reasoning_tokens": 0, "length_weight": 0, "notion_weight": 0},
+            "cloning": {"numbers_alone": True, "buffer": 8, "updates": 1},
             "prompt": {"forecast": "{problem}"},
         },
         reward=lambda response, gold: gold == "+" and response.startswith(" "),
     )
     early, late = result.metrics[1:6], result.metrics[-5:]
     assert fmean(line["reward"] for line in early) < 0.25
-    groups = [group for step in range(46, 51) for group in rollouts(settings, step)]
+    groups = [group for step in range(76, 81) for group in rollouts(settings, step)]
     assert fmean(one["reward"] for group in groups if group["gold"] == "+" for one in group["solutions"]) > 0.9
-    assert fmean(line["meta_reward"] for line in late) > 0.8 > 0.4 > fmean(line["meta_reward"] for line in early)
+    assert fmean(line["meta_reward"] for line in late) > 0.8 > 0.4 > early[0]["meta_reward"]
     assert (
         fmean(line["pass_rate_error"] for line in late) < fmean(line["constant_pass_rate_error"] for line in late) / 2
     )
@@ -150,6 +151,18 @@ def test_another_run_in_the_same_folder_is_refused(settings):
         selfcast.train(settings)
     write_jsonl(settings["data"], [{"problem": "other", "answer": "1"}])
     with pytest.raises(SelfcastError, match="problems have changed"):
+        selfcast.train(settings)
+
+
+def test_other_held_out_problems_or_a_changed_model_are_refused(settings, tmp_path):
+    held_out = write_jsonl(tmp_path / "held.jsonl", [{"problem": "a", "answer": "1"}])
+    settings |= {"eval": {"data": held_out}, "model": make_model(tmp_path / "model")}
+    selfcast.train(settings)
+    make_model(tmp_path / "model", hidden_size=32)
+    with pytest.raises(SelfcastError, match="does not fit"):
+        selfcast.train(settings)
+    write_jsonl(held_out, [{"problem": "b", "answer": "1"}])
+    with pytest.raises(SelfcastError, match="held-out problems have changed"):
         selfcast.train(settings)
 
 

@@ -11,7 +11,7 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from selfcast.config.presets import Settings, merge, method_preset
+from selfcast.config.presets import Settings, merge, method_preset, without
 from selfcast.config.schema import Config
 from selfcast.errors import SelfcastError, explained
 
@@ -28,9 +28,9 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
         with explained(f"cannot read the config {source}", OSError, ValueError):
             settings = tomllib.loads(Path(source).expanduser().read_text(encoding="utf-8-sig"))
     overrides = overrides or {}
-    if overrides.get("method") not in (None, settings.get("method")):
-        # A resolved config spells out its own method's switches; another method has to replace them.
-        settings = merge(settings, method_preset(overrides))
+    if "method" in settings and overrides.get("method", settings["method"]) != settings["method"]:
+        # A resolved config spells out its own method's switches, which must not outlast the method.
+        settings = without(settings, method_preset(settings))
     try:
         return Config.model_validate(merge(settings, overrides))
     except ValidationError as error:
@@ -54,7 +54,8 @@ def parse_assignments(assignments: Iterable[str]) -> Settings:
 
 
 def to_toml(config: Config) -> str:
-    return tomli_w.dumps(config.model_dump(exclude_none=True), multiline_strings=True)
+    with explained("a setting cannot be written as TOML", TypeError):
+        return tomli_w.dumps(config.model_dump(exclude_none=True), multiline_strings=True)
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -24,6 +24,17 @@ def merge(*layers: Mapping[str, Any]) -> Settings:
     return merged
 
 
+def without(settings: Mapping[str, Any], preset: Mapping[str, Any]) -> Settings:
+    """The settings that say something other than the preset."""
+    return {
+        key: without(value, preset[key])
+        if isinstance(value, Mapping) and isinstance(preset.get(key), Mapping)
+        else value
+        for key, value in settings.items()
+        if key not in preset or value != preset[key]
+    }
+
+
 def method_preset(settings: Mapping[str, Any]) -> Settings:
     return METHODS.get(str(settings.get("method", DEFAULT_METHOD)), {})
 

@@ -208,7 +208,7 @@ class Config(Section):
     samples: GroupSize = 8
     """Solutions per problem (G)."""
     max_new_tokens: PositiveInt = 512
-    """The limit on a solution. One that is cut off here is wrong."""
+    """The limit on a solution. The built-in graders call one that is cut off here wrong."""
     lr: PositiveFloat = 1e-6
     """AdamW's learning rate."""
     seed: NonNegativeInt = 0

@@ -57,7 +57,7 @@ class Learner:
     def reinforce(self, examples: Sequence[Example], lr: float) -> Update:
         """Policy-gradient updates on one step's samples. Those with advantage 0 only count in the denominator."""
         config = self._config
-        distribution = Distribution(config.sampling.temperature, config.sampling.top_p)
+        distribution = Distribution.of(config.sampling)
         passes = self._passes(examples, config.loss.aggregation, keep_all=self._reference is not None)
         if not passes:
             return Update()
@@ -95,8 +95,8 @@ class Learner:
 
     def _tokens_that_fit(self) -> int:
         policy = self._policy
-        memory = working_memory(policy.device, reserved=self.optimizer.unallocated_bytes())
-        return max(1, memory // policy.geometry.activation_bytes(policy.dtype))
+        logits = 0 if policy.tuned else 4 * policy.vocabulary * policy.dtype.itemsize  # the general path holds them all
+        return max(1, working_memory(policy.device) // (policy.geometry.activation_bytes(policy.dtype) + logits))
 
 
 def _summarise(passes: Sequence[_Pass], norms: Sequence[float]) -> Update:

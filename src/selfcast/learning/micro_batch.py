@@ -72,8 +72,8 @@ class MicroBatch:
         recomputed = _recomputed_layers(model) if self._recompute else {}
         with torch.set_grad_enabled(loss is not None), replaced_forwards(recomputed):
             features, head = self._features(model)
-            feature_grads = []
-            for chunk in self._chunks(len(model.get_output_embeddings().weight)):
+            feature_grad = torch.empty_like(features)
+            for chunk in self._chunks():
                 inputs = features[chunk.rows].detach().requires_grad_(loss is not None)
                 logprobs = token_logprobs(head(inputs), distribution, chunk.allowed, *chunk.choices)[
                     chunk.choice_of_target
@@ -81,9 +81,10 @@ class MicroBatch:
                 result[chunk.targets] = logprobs.detach()
                 if loss:
                     loss(chunk.targets, logprobs).backward()
-                    feature_grads.append(inputs.grad)
+                    assert inputs.grad is not None
+                    feature_grad[chunk.rows] = inputs.grad
             if loss:
-                features.backward(torch.cat(feature_grads))
+                features.backward(feature_grad)
         return result
 
     def _features(self, model: PreTrainedModel) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
@@ -98,7 +99,8 @@ class MicroBatch:
         logits = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
         return logits.flatten(0, 1)[self._nodes], torch.clone
 
-    def _chunks(self, vocabulary: int) -> Iterator[_Chunk]:
+    def _chunks(self) -> Iterator[_Chunk]:
+        vocabulary = self._policy.vocabulary
         size = max(1, _CHUNK_LOGITS[self._device.type] // vocabulary)
         for start in range(0, len(self._nodes), size):
             rows = slice(start, start + size)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from selfcast.config.schema import OptimizerConfig
+from selfcast.errors import SelfcastError
 from selfcast.models.distribution import fp32_blocks
 from selfcast.models.policy import Policy
 
@@ -21,8 +22,12 @@ class Optimizer:
             {"params": [master for master in masters if master.ndim <= 1], "weight_decay": 0.0},
         ]
         self._adamw = torch.optim.AdamW(groups, betas=(config.beta1, config.beta2), fused=True)
-        for name, parameter in policy.parameters.items():
-            parameter.register_post_accumulate_grad_hook(partial(_move_gradient, policy.masters[name]))
+        # All allocated now: on a GPU, what is left over is then really free for the cache and the activations.
+        for name, master in policy.masters.items():
+            master.grad = torch.zeros_like(master)
+            moments = {kind: torch.zeros_like(master) for kind in ("exp_avg", "exp_avg_sq")}
+            self._adamw.state[master] = {"step": master.new_zeros(()), **moments}
+            policy.parameters[name].register_post_accumulate_grad_hook(partial(_move_gradient, master.grad))
 
     def step(self, lr: float) -> float:
         """Apply the accumulated gradient unless it is not finite, and clear it. Returns its norm."""
@@ -35,43 +40,32 @@ class Optimizer:
                 group["lr"] = lr
             self._adamw.step()
             self._policy.refresh()
-        self._adamw.zero_grad(set_to_none=False)  # fresh memory costs page faults
+        self._adamw.zero_grad(set_to_none=False)
         return float(norm)
-
-    def unallocated_bytes(self) -> int:
-        """What the gradients and the two moments will still take: they appear with the first update."""
-        masters = self._policy.masters.values()
-        return sum(
-            master.nbytes * ((master.grad is None) + 2 * (master not in self._adamw.state)) for master in masters
-        )
 
     def state(self) -> dict[str, Tensor]:
         """The master weights and AdamW's moments, as `kind/parameter name`."""
         return {
             f"{kind}/{name}": tensor
             for name, master in self._policy.masters.items()
-            for kind, tensor in {"weight": master, **self._adamw.state.get(master, {})}.items()
+            for kind, tensor in {"weight": master, **self._adamw.state[master]}.items()
         }
 
-    def load_state(self, state: Mapping[str, Tensor]) -> None:
+    def load_state(self, saved: Mapping[str, Tensor]) -> None:
+        state = self.state()
+        if {key: tensor.shape for key, tensor in state.items()} != {key: tensor.shape for key, tensor in saved.items()}:
+            raise SelfcastError(f"the checkpoint does not fit {self._policy.description.name}, which has changed since")
         for key, tensor in state.items():
-            kind, name = key.split("/", 1)
-            master = self._policy.masters[name]
-            if kind == "weight":
-                master.copy_(tensor)
-            else:
-                self._adamw.state[master][kind] = tensor.to(master.device, copy=True)
+            tensor.copy_(saved[key])
         self._policy.refresh()
 
 
-def _move_gradient(master: Tensor, parameter: Tensor) -> None:
+def _move_gradient(total: Tensor, parameter: Tensor) -> None:
     """Accumulate in fp32: a bf16 sum would depend on the micro-batch split."""
-    if parameter.grad is not None:
-        if master.grad is None:
-            master.grad = torch.zeros_like(master)
-        if master.is_cpu and master.ndim > 1:  # there, adding across precisions would make a whole converted copy
-            for rows, block in fp32_blocks(parameter.grad):
-                master.grad[rows].add_(block)
-        else:
-            master.grad.add_(parameter.grad)
-        parameter.grad = None
+    assert parameter.grad is not None
+    if total.is_cpu and total.ndim > 1:  # there, adding across precisions would make a whole converted copy
+        for rows, block in fp32_blocks(parameter.grad):
+            total[rows].add_(block)
+    else:
+        total.add_(parameter.grad)
+    parameter.grad = None

@@ -42,7 +42,7 @@ class _TokenLogprobs(torch.autograd.Function):
         return chosen.clamp(min=torch.finfo(chosen.dtype).tiny).log()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         probabilities, rows, tokens, chosen, temperature = ctx.state
         del ctx.state
         grad = grad / temperature

@@ -42,7 +42,7 @@ def parse_forecast(text: str, max_length: int = 8192) -> Forecast:
     fields: dict[str, object] = {}
     for start, end in _spans_after_reasoning(text):
         for candidate in find_objects(text[start:end]):
-            if not candidate.keys().isdisjoint(_KEYS):
+            if any(candidate.get(key) is not None for key in _KEYS):
                 fields = candidate
     notions = fields.get(_NOTIONS)
     return Forecast(
@@ -84,6 +84,7 @@ def longest_ending(max_length: int, max_notions: int) -> int:
 
 def _spans_after_reasoning(text: str) -> list[tuple[int, int]]:
     spans: list[tuple[int, int]] = []
+    closed: set[str] = set()
     inside, start = None, 0
     for tag in _TAG.finditer(text):
         closes, name = bool(tag[1]), tag[2].lower()
@@ -91,10 +92,14 @@ def _spans_after_reasoning(text: str) -> list[tuple[int, int]]:
             if start:
                 spans.append((start, tag.start()))
             inside = name
-        elif inside is None:  # the prompt opened this reasoning, so all before the tag is a draft
+        elif (
+            inside is None and name not in closed
+        ):  # the prompt opened this reasoning, so all before the tag is a draft
             spans, start = [], tag.end()
+            closed.add(name)
         elif closes and name == inside:
             inside, start = None, tag.end()
+            closed.add(name)
     return spans if inside else [*spans, (start, len(text))]
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from selfcast.method.forecast import PASS_RATE_SCALE, Forecast
-from selfcast.method.notions import is_filler, normalise
+from selfcast.method.notions import core, is_filler, normalise
 
 NotionRule = Literal["count", "rate"]
 
@@ -64,12 +64,12 @@ class Outcome:
     def _notion(self, notions: list[str] | None) -> float:
         if not notions or not self.right_lengths:
             return 0.0
-        distinct = set(map(normalise, notions))
+        distinct = set({core(notion): notion for notion in map(normalise, reversed(notions))}.values())
         self._verdicts.update({notion: self._is_positive(notion) for notion in distinct - self._verdicts.keys()})
         return sum(self._verdicts[notion] for notion in distinct) / len(distinct)
 
     def _is_positive(self, notion: str) -> bool:
-        if is_filler(notion) or notion in self._problem:
+        if is_filler(notion) or core(notion) in self._problem:
             return False
         right, wrong = self._right_and_wrong_texts
         in_right, in_wrong = (sum(notion in text for text in texts) for texts in (right, wrong))

@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 
 _COMMENT = r"//[^\n]*+|\#[^\n]*+|/\*(?:[^*]|\*(?!/)){0,500}+\*/"
 _OBJECT_START = re.compile(r"""\{(?=\s*+(?:["'“/#]|\w++\s*+:))""")
+_APOSTROPHE = r"'(?=\w|(?:[ ]\w++){1,6}')"  # as in 'Euler's line' and 'Bayes' rule'
 _TOKEN = re.compile(
     rf"""{_COMMENT}
-    | (?P<string>"(?:[^"\\\n]|\\.){{0,1000}}+" | '(?:[^'\\\n]|\\.|'(?=\w)){{0,1000}}+' | “[^”\n]{{0,1000}}+”)
+    | (?P<string>"(?:[^"\\\n]|\\.){{0,1000}}+" | '(?:[^'\\\n]|\\.|{_APOSTROPHE}){{0,1000}}+' | “[^”\n]{{0,1000}}+”)
     | (?P<mark>[{{}}\[\]:,])
     | (?P<word>(?:[^\s{{}}\[\]:,/#]|/(?![/*]))++|\S)""",
     re.VERBOSE,
@@ -44,7 +45,7 @@ class _Container:
         key = None
         for entry in entries:
             colons = [at for at, token in enumerate(entry) if at and token is _COLON]
-            if not colons and key is not None:
+            if not colons and key is not None and entry != ["..."]:
                 members[key] = None  # `1,500` is not 1
             for colon, following in zip(colons, [*colons[1:], len(entry) + 1], strict=False):
                 name = entry[colon - 1]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from selfcast.errors import SelfcastError, explained
 
@@ -44,14 +44,18 @@ def describe_model(name: str) -> ModelDescription:
         raise SelfcastError(f"the model folder {name} does not exist")
     with explained(f"cannot open the model {name!r}, as a folder or on the Hugging Face hub", Exception):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.is_encoder_decoder:
+    is_encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.is_encoder_decoder or is_encoder:
         raise SelfcastError(f"{name} is a {config.model_type} model, not a causal language model")
     with explained(f"cannot open the tokenizer of {name}", Exception):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if not tokenizer.encode("1 + 1", add_special_tokens=False):
         raise SelfcastError(f"{name} has no tokenizer files")
+    if tokenizer.vocab_size > getattr(config.get_text_config(), "vocab_size", tokenizer.vocab_size):
+        raise SelfcastError(f"the tokenizer of {name} has more tokens than its model")
     try:
-        generation_config = GenerationConfig.from_pretrained(name)
+        with explained(f"the generation_config.json of {name} is invalid", ValueError, TypeError):
+            generation_config = GenerationConfig.from_pretrained(name)
     except OSError:  # the file is optional
         generation_config = GenerationConfig.from_model_config(config)
     return ModelDescription(name, config, tokenizer, generation_config)

@@ -2,10 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from selfcast.config.schema import SamplingConfig
 
 _BLOCK_ELEMENTS = 3 << 18
 
@@ -17,6 +21,10 @@ class Distribution:
     temperature: float = 1.0  # 0 is greedy, with log-probabilities as at temperature 1
     top_p: float = 1.0
 
+    @classmethod
+    def of(cls, config: SamplingConfig) -> Self:
+        return cls(config.temperature, config.top_p)
+
     def to_probabilities(
         self, logits: Tensor, allowed: Sequence[Allowed | None], drawn: tuple[Tensor, Tensor] | None = None
     ) -> Tensor:
@@ -27,7 +35,8 @@ class Distribution:
         if self.temperature not in (0, 1):
             logits.div_(self.temperature)
         if any(allowed):
-            logits.masked_fill_(_forbidden(allowed, logits.shape[1]).to(logits.device), -torch.inf)
+            masks = [_forbidden(tokens, logits.shape[1], logits.device) for tokens in allowed]
+            logits.masked_fill_(torch.stack(masks), -torch.inf)
         if self.top_p < 1:
             ranked = logits.sort(-1, descending=True).values
             last = (ranked.softmax(-1).cumsum(-1) < self.top_p).sum(-1, keepdim=True).clamp_(max=ranked.shape[1] - 1)
@@ -47,7 +56,9 @@ def fp32_blocks(matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
         yield slice(start, start + len(block)), buffer[: len(block)].copy_(block)
 
 
-def _forbidden(allowed: Sequence[Allowed | None], vocabulary: int) -> Tensor:
-    everything = b"\xff" * -(-vocabulary // 8)
-    bits = np.frombuffer(b"".join(tokens or everything for tokens in allowed), np.uint8).reshape(len(allowed), -1)
-    return torch.from_numpy(np.unpackbits(~bits, axis=1, count=vocabulary, bitorder="little").view(bool))
+@lru_cache(maxsize=256)
+def _forbidden(allowed: Allowed | None, vocabulary: int, device: torch.device) -> Tensor:
+    if allowed is None:
+        return torch.zeros(vocabulary, dtype=torch.bool, device=device)
+    bits = np.unpackbits(~np.frombuffer(allowed, np.uint8), count=vocabulary, bitorder="little")
+    return torch.from_numpy(bits.view(bool)).to(device)

@@ -36,16 +36,15 @@ def set_up(device: torch.device) -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def working_memory(device: torch.device, reserved: int = 0) -> int:
+def working_memory(device: torch.device) -> int:
     """Bytes for the sampler's cache or the learner's activations, which never exist together.
 
-    On a GPU it is most of what is free once `reserved` more bytes are taken. On CPU it is fixed, so that a resumed
-    run splits its work in the same way and rounds alike.
+    On CPU it is fixed, so that a resumed run splits its work in the same way and rounds alike.
     """
     if device.type == "cpu":
         return _CPU_WORKING_MEMORY
-    reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return max(0, int(0.7 * (torch.cuda.mem_get_info(device)[0] + reusable - reserved)))
+    torch.cuda.empty_cache()  # the cache is one block, which the other phase's leftover pieces cannot supply
+    return int(0.7 * torch.cuda.mem_get_info(device)[0])
 
 
 def has_native_bf16(device: torch.device) -> bool:

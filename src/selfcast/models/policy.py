@@ -49,6 +49,7 @@ class Policy:
         set_up(device)
         self.model = _load_weights(description, self.tuned).to(device)
         self.model.generation_config = GenerationConfig()  # the checkpoint's sampling settings must not leak in
+        self.vocabulary = len(self.model.get_output_embeddings().weight)
         self.geometry = Geometry.of(description.config)
         self.flash = self.tuned and has_flash(device, dtype, self.geometry.head_size)
         if self.tuned:

@@ -43,7 +43,7 @@ class _Normalise(torch.autograd.Function):
         return unit * weight
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         unit, scale, weight = ctx.saved_tensors
         product = (grad * unit).flatten(0, -2)
         along = (product @ weight).view(scale.shape) / unit.shape[-1]

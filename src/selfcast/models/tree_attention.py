@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from selfcast.models import flash
@@ -58,7 +59,7 @@ class _BlockAttention(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value = ctx.saved_tensors
         heads = len(key)
         query_grad = output_grad.new_empty(output_grad.shape)
@@ -86,6 +87,11 @@ class FlashAttention:
         self.keys = torch.from_numpy(np.concatenate(paths)).to(device)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        if query.requires_grad and len(self.keys) > 1.5 * len(key):  # too many copies of long prompts to keep
+            return checkpoint(self._attend, query, key, value, scale, use_reentrant=False)
+        return self._attend(query, key, value, scale)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         states = query.contiguous(), key[self.keys], value[self.keys]
         return flash.flash_attention(states, self.starts, self.longest, scale)[0]
 

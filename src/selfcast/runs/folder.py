@@ -17,7 +17,15 @@ from selfcast.runs.atomic import atomically, write_text
 
 FORMAT_VERSION = 1
 Metrics = dict[str, Any]
-_MAY_CHANGE = ("steps", "out", "data", "eval.every", "checkpoint.", "compute.")  # the data's content is checked
+# The data may move: its content is checked instead.
+_MAY_CHANGE: Any = {
+    "steps": True,
+    "out": True,
+    "data": True,
+    "eval": {"every", "data"},
+    "checkpoint": True,
+    "compute": True,
+}
 
 
 class RunFolder:
@@ -41,29 +49,31 @@ class RunFolder:
         with lock:
             yield
 
-    def check_resumable(self, config: Config, fingerprint: str) -> None:
-        """Refuse to continue a run as something else. A run that has trained nothing has nothing to lose."""
-        if not any(self.checkpoints.glob("step-*")) and not self.final.exists() and not self._rollouts.exists():
+    def check_resumable(self, config: Config, fingerprints: Mapping[str, str]) -> None:
+        """Refuse to continue a run as something else. One that has saved no weights starts afresh anyway."""
+        if not any(self.checkpoints.glob("step-*")) and not self.final.exists():
             return
-        with explained(f"cannot read {self._manifest}", OSError, ValueError):
+        with explained(f"cannot read {self._manifest}", OSError, ValueError, KeyError, TypeError):
             manifest = json.loads(self._manifest.read_text(encoding="utf-8"))
-        if manifest["format"] > FORMAT_VERSION:
-            raise SelfcastError(f"{self.path} was written by a newer selfcast: upgrade to resume it")
-        before, now = (dict(flatten(one.model_dump())) for one in (load_config(self._config), config))
+            if manifest["format"] > FORMAT_VERSION:
+                raise SelfcastError(f"{self.path} was written by a newer selfcast: upgrade to resume it")
+            saved = dict(manifest["problems"])
+        before, now = _fixed_settings(load_config(self._config)), _fixed_settings(config)
         differences = [
             f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
             for key in before | now
             if before.get(key) != now.get(key)
-            and not any(key == free or (free.endswith(".") and key.startswith(free)) for free in _MAY_CHANGE)
+        ] or [
+            f"the {split} problems have changed"
+            for split, fingerprint in fingerprints.items()
+            if saved.get(split, fingerprint) != fingerprint
         ]
-        if not differences and manifest["data"] != fingerprint:
-            differences = ["the training problems have changed (other data, or evaluation turned on or off)"]
         if differences:
             raise SelfcastError(f"{self.path} holds another run: {'; '.join(differences)}. Choose another --out")
 
-    def begin(self, config: Config, fingerprint: str, step: int) -> list[Metrics]:
+    def begin(self, config: Config, fingerprints: Mapping[str, str], step: int) -> list[Metrics]:
         """Start, or go back to `step`, dropping records that the checkpoint does not cover. Returns those kept."""
-        write_text(self._manifest, json.dumps({"format": FORMAT_VERSION, "data": fingerprint}) + "\n")
+        write_text(self._manifest, _line({"format": FORMAT_VERSION, "problems": fingerprints}))
         write_text(self._config, to_toml(config))
         kept = [metrics for metrics in self.read_metrics() if step and metrics["step"] <= step]
         write_text(self._metrics, "".join(map(_line, kept)))
@@ -88,6 +98,12 @@ class RunFolder:
     def write_rollouts(self, step: int, records: Iterable[Mapping[str, Any]]) -> None:
         with atomically(self._rollouts / f"step-{step:06d}.jsonl.gz") as partial:
             partial.write_bytes(gzip.compress("".join(map(_line, records)).encode(), compresslevel=1, mtime=0))
+
+
+def _fixed_settings(config: Config) -> dict[str, Any]:
+    model = Path(config.model).expanduser()
+    settings = dict(flatten(config.model_dump(exclude=_MAY_CHANGE)))
+    return settings | {"model": str(model.resolve()) if model.exists() else config.model}
 
 
 def _line(record: Mapping[str, Any]) -> str:

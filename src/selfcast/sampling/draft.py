@@ -34,6 +34,11 @@ class Draft:
     def allowed(self) -> Allowed | None:
         return self._guide.allowed if self._guide else None
 
+    @property
+    def steady_tokens(self) -> int | None:
+        """How many tokens can be drawn before the draft has to see them; None is any number."""
+        return self._guide.steady_tokens if self._guide else None
+
     def uniforms(self, count: int) -> list[float]:
         """The random numbers for the next tokens."""
         stop = self.fed + count

@@ -33,5 +33,4 @@ class EmbeddedSampler:
 
     @cached_property
     def _guides(self) -> Guides:
-        vocabulary = len(self._policy.model.get_output_embeddings().weight)
-        return Guides(self._policy.description.tokenizer, vocabulary, self._end_tokens)
+        return Guides(self._policy.description.tokenizer, self._policy.vocabulary, self._end_tokens)

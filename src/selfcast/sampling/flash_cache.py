@@ -24,6 +24,8 @@ class FlashCache:
         # The slot after the last takes what the padding rows write.
         size = (shape.layers, 2, capacity + 1, shape.key_heads, shape.head_size)
         self.pool = torch.empty(size, dtype=policy.dtype, device=policy.device)
+        # Graphs can share memory, since each one's output is used up before another runs.
+        self._graph_memory = torch.cuda.graph_pool_handle() if self.pool.is_cuda else None
         self._decoders: dict[int, _Decoder] = {}
 
     def store_prefixes(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> None:
@@ -33,7 +35,7 @@ class FlashCache:
     def stepper(self, rows: Sequence[Row]) -> Step:
         size = max(16, 1 << (len(rows) - 1).bit_length())
         if size not in self._decoders:
-            self._decoders[size] = _Decoder(self.policy, self.pool, size)
+            self._decoders[size] = _Decoder(self.policy, self.pool, size, self._graph_memory)
         self._decoders[size].load(rows)
         return self._decoders[size].step
 
@@ -41,7 +43,8 @@ class FlashCache:
 class _Decoder:
     """Decodes a fixed number of rows from fixed buffers, as a CUDA graph needs."""
 
-    def __init__(self, policy: Policy, pool: Tensor, size: int) -> None:
+    def __init__(self, policy: Policy, pool: Tensor, size: int, graph_memory: Any) -> None:
+        self._graph_memory = graph_memory
         self._model, self._pool, self._size = policy.model, pool, size
         # A key head's queries go in as that many tokens, so that its keys are read once.
         self._group = policy.geometry.heads // policy.geometry.key_heads
@@ -84,7 +87,7 @@ class _Decoder:
     def _capture(self) -> Any:
         self._forward()  # kernels and workspaces have to exist before a capture; the same slots are written again
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        with torch.cuda.graph(graph, pool=self._graph_memory):
             self._hidden = self._forward()
         return graph
 

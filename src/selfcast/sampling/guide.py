@@ -46,6 +46,11 @@ class Guide:
         self._in_object = False
         self.allowed = shared.text_tokens
 
+    @property
+    def steady_tokens(self) -> int:
+        """For how many tokens `allowed` holds, unless the model closes its reasoning."""
+        return 1 if self._in_object else self._free_tokens_left
+
     def accept(self, token: int) -> None:
         if self._in_object:
             self._matcher.consume_token(token)

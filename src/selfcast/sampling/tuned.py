@@ -64,9 +64,8 @@ def _prefill_tree(policy: Policy, cache: Cache | FlashCache, spans: Mapping[Pref
 def _decode(policy: Policy, cache: Cache | FlashCache, rows: Sequence[Row], distribution: Distribution) -> None:
     """Advance every row by some tokens, which stay on the device until the last is drawn."""
     drafts = [row.draft for row in rows]
-    steps = min(cache.steps_per_sync, max(draft.request.max_tokens - draft.fed for draft in drafts))
-    if any(draft.allowed for draft in drafts):
-        steps = 1  # a grammar has to see each token before it can restrict the next
+    longest = max(draft.request.max_tokens - draft.fed for draft in drafts)
+    steps = min(cache.steps_per_sync, longest, *(draft.steady_tokens or longest for draft in drafts))
     choosing = [at for at, draft in enumerate(drafts) if draft.choosing]
     allowed = [drafts[at].allowed for at in choosing]
     uniforms = torch.tensor([drafts[at].uniforms(steps) for at in choosing], device=policy.device).view(-1, steps)
@@ -79,11 +78,12 @@ def _decode(policy: Policy, cache: Cache | FlashCache, rows: Sequence[Row], dist
             logits = head(hidden if len(choosing) == len(rows) else hidden[choosing])
             drawn.append(draw(logits, distribution, allowed, uniforms[:, ahead]))
             tokens = drawn[-1][0]
+    for draft in drafts:
+        draft.fed += not draft.choosing
     if choosing:
         chosen, logprobs = (torch.stack(part, 1).tolist() for part in zip(*drawn, strict=True))
         for at, own_tokens, own_logprobs in zip(choosing, chosen, logprobs, strict=True):
             for token, logprob in zip(own_tokens, own_logprobs, strict=True):
-                if not drafts[at].finished:
+                if drafts[at].choosing:  # what was drawn past its end or an insertion is dropped
                     drafts[at].choose(token, logprob)
-    for draft in drafts:
-        draft.fed += steps
+                    drafts[at].fed += 1

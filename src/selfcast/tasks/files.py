@@ -38,6 +38,7 @@ def _jsonl_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
             if line.strip():
                 with explained(f"{path.name} line {number} is not JSON", ValueError):
                     row = json.loads(line)
+                    json.dumps(row, ensure_ascii=False).encode()  # half of an escaped character is no text
                 if not isinstance(row, dict):
                     raise SelfcastError(f"{path.name} line {number} is not a JSON object")
                 yield f"{path.name} line {number}", row

@@ -57,6 +57,11 @@ class Prompter:
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """Without the space that some tokenizers put at the start of a text."""
+        lead, tokens = self.encode("\n"), self.encode("\n" + text)
+        return tokens[len(lead) :] if tokens[: len(lead)] == lead else self.encode(text)
+
     def decode(self, tokens: list[int]) -> str:
         """Special tokens stay, but for the end: some models mark their reasoning with them."""
         return self._tokenizer.decode(

@@ -2,16 +2,19 @@
 
 import importlib
 import inspect
-import math
 import runpy
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from selfcast.config.schema import RewardConfig
 from selfcast.errors import SelfcastError, explained
 from selfcast.tasks.grading.graders import grade
 from selfcast.tasks.problem import Problem
+
+_LARGEST_REWARD = 1e30
 
 RewardFunction = Callable[..., Any]
 
@@ -68,20 +71,26 @@ def _adapt(function: RewardFunction) -> Callable[[Sequence[Attempt]], Any]:
     parameters = signature.parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
+    def wanted(arguments: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in arguments.items() if takes_any or name in parameters}
+
     def call_batch(attempts: Sequence[Attempt]) -> Any:
-        arguments = _trl_arguments(attempts)
-        return function(**{name: value for name, value in arguments.items() if takes_any or name in parameters})
+        return function(**wanted(_trl_arguments(attempts)))
 
     if "completions" in parameters:
+        if "trainer_state" in parameters and parameters["trainer_state"].default is inspect.Parameter.empty:
+            raise SelfcastError("the reward function needs TRL's trainer_state, which selfcast does not have")
         return call_batch
-    wanted = list(parameters)[2:]
+    positional = list(parameters)[:2]
     with explained("a reward function takes (response, gold), or (completions, **columns) as in TRL", TypeError):
         signature.bind_partial("response", "gold")
 
     def call_one(attempt: Attempt) -> Any:
-        columns = {**attempt.problem.columns, "problem": attempt.problem.text}
+        columns = {**attempt.problem.columns, "problem": attempt.problem.text, "cut_off": attempt.cut_off}
         return function(
-            attempt.text, attempt.problem.answer, **{name: columns[name] for name in wanted if name in columns}
+            attempt.text,
+            attempt.problem.answer,
+            **{name: value for name, value in wanted(columns).items() if name not in positional},
         )
 
     return lambda attempts: map(call_one, attempts)
@@ -91,6 +100,7 @@ def _trl_arguments(attempts: Sequence[Attempt]) -> dict[str, list[Any]]:
     names = {name for attempt in attempts for name in attempt.problem.columns}
     arguments = {name: [attempt.problem.columns.get(name) for attempt in attempts] for name in names}
     arguments |= {"prompts": [], "completions": [], "completion_ids": [attempt.tokens for attempt in attempts]}
+    arguments["cut_off"] = [attempt.cut_off for attempt in attempts]
     for attempt in attempts:
         problem = attempt.problem
         plain = problem.history is None
@@ -103,15 +113,16 @@ def _trl_arguments(attempts: Sequence[Attempt]) -> dict[str, list[Any]]:
 def _as_reward(value: Any) -> float | None:
     if value is None:
         return None
-    with explained(f"the reward function returned {value!r:.60}, not a number", TypeError, ValueError):
+    with explained(f"the reward function returned {value!r:.60}, not a number", TypeError, ValueError, OverflowError):
         reward = float(value)
-    return reward if math.isfinite(reward) else None
+    return reward if abs(reward) <= _LARGEST_REWARD else None  # NaN too
 
 
 def _import_function(reference: str) -> RewardFunction:
     location, _, name = reference.rpartition(":")
     if not location:
         raise SelfcastError(f"reward.function must be file.py:name or module:name, not {reference!r}")
+    sys.path.append(str(Path(location).parent.resolve()))  # the user's other files lie beside it
     with explained(f"cannot load the reward function from {location}", Exception):
         names = runpy.run_path(location) if location.endswith(".py") else vars(importlib.import_module(location))
     if name not in names:

@@ -20,11 +20,17 @@ class Splits:
     training: list[Problem]
     held_out: list[Problem]
 
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for problem in self.training:
-            digest.update(repr((problem.key, problem.answer)).encode())
-        return digest.hexdigest()
+    def fingerprints(self) -> dict[str, str]:
+        """A digest of each split that has problems."""
+        splits = {"training": self.training, "held-out": self.held_out}
+        return {name: _digest(problems) for name, problems in splits.items() if problems}
+
+
+def _digest(problems: Sequence[Problem]) -> str:
+    digest = hashlib.sha256()
+    for problem in problems:
+        digest.update(repr((problem.key, problem.answer)).encode())
+    return digest.hexdigest()
 
 
 def load_splits(config: Config) -> Splits:

@@ -35,7 +35,7 @@ class Forecaster:
             )
             for group, prompt in zip(groups, prompts, strict=True)
         ]
-        sampled = self._sampler.generate(requests, Distribution(config.sampling.temperature, config.sampling.top_p))
+        sampled = self._sampler.generate(requests, Distribution.of(config.sampling))
         for group, prompt, completions in zip(groups, prompts, sampled, strict=True):
             group.forecasts = self._score(group, prompt, completions)
 
@@ -44,7 +44,9 @@ class Forecaster:
         for forecasts in filter(None, (group.forecasts for group in groups)):
             text = expert_text(forecasts.scored, forecasts.outcome, settings.min_notion_reward, settings.numbers_alone)
             if text:
-                context, cloned = (prompter.encode(part.removeprefix(prompter.forecast_opening)) for part in text[:2])
+                context, cloned = (
+                    prompter.encode_continuation(part.removeprefix(prompter.forecast_opening)) for part in text[:2]
+                )
                 cloned += [prompter.end_token] if text.complete else []
                 if len(context) + len(cloned) <= forecast_budget(self._config):
                     yield Expert(step, forecasts.prompt + context, cloned)
@@ -58,7 +60,8 @@ class Forecaster:
             )
             if judgement.reward is not None
         ]
-        outcome = Outcome(group.problem.text, graded, settings.notion_rule)
+        # The whole prompt, so that echoing its instructions ("final answer") is no notion either.
+        outcome = Outcome(self._prompter.solution_text(group.problem), graded, settings.notion_rule)
         weights = Weights(settings.difficulty_weight, settings.length_weight, settings.notion_weight)
         scored = []
         for completion in completions:

@@ -3,7 +3,9 @@
 import logging
 from collections.abc import Callable
 
-from selfcast.errors import SelfcastError
+import torch
+
+from selfcast.errors import SelfcastError, explained
 from selfcast.learning.learner import Learner
 from selfcast.models.policy import Policy
 from selfcast.runs.atomic import atomically
@@ -29,15 +31,17 @@ def launch(setup: Setup, judge: Judge, folder: RunFolder, on_step: Callable[[Met
     if progress.step > config.steps:
         raise SelfcastError(f"{folder.path} is at step {progress.step} already: raise --steps or choose another --out")
     log.info(f"Training {setup.overview()}.")
-    policy = Policy(setup.model, setup.device, setup.dtype)
-    learner = Learner(policy, config)
+    with explained("training takes 18 bytes per parameter, and the model does not fit", torch.OutOfMemoryError):
+        policy = Policy(setup.model, setup.device, setup.dtype)
+        learner = Learner(policy, config)
     if checkpoint:
         log.info(f"Resuming after step {progress.step}.")
         learner.optimizer.load_state(checkpoint.tensors)
         del checkpoint
     sampler = EmbeddedSampler(policy, setup.prompter.end_tokens, config.compute.cache_tokens)
-    history = folder.begin(config, setup.splits.fingerprint(), progress.step)
-    Trainer(setup, sampler, learner, judge, folder, progress).run(history, on_step)
+    history = folder.begin(config, setup.splits.fingerprints(), progress.step)
+    with explained("lower compute.micro_batch_tokens or compute.cache_tokens", torch.OutOfMemoryError):
+        Trainer(setup, sampler, learner, judge, folder, progress).run(history, on_step)
     with atomically(folder.final) as partial:
         policy.save(partial, setup.prompter.end_tokens)
     return history

@@ -23,7 +23,7 @@ class Solver:
     def next_batch(self, progress: Progress) -> list[Group]:
         """Solve the next problems. Dynamic sampling goes on until enough groups have signal, and keeps those."""
         config = self._config
-        distribution = Distribution(config.sampling.temperature, config.sampling.top_p)
+        distribution = Distribution.of(config.sampling)
         groups: list[Group] = []
         for _ in range(config.dynamic_sampling.max_rounds):
             problems = progress.next_problems(self._splits.training, config.problems_per_step, config.seed)

@@ -4,7 +4,7 @@ import re
 
 _BOX_TOKEN = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*\{)|\\.|[{}]")
 _STATED = re.compile(r"\banswer(?: is\b:?|\**:)\**\s*(?=([^\n]{1,300}))", re.IGNORECASE)
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/\d+)?|(?<![\w.])\.\d+)")
 
 
 def after_reasoning(response: str) -> str:
