@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from ctypes.util import find_library
 from pathlib import Path
 from statistics import fmean
 
@@ -9,13 +10,11 @@ from benchmarks.measure import ROOT, report_speed, run_worker
 from benchmarks.workloads import SMALL_MODEL, Workload, sampling_job
 
 # Each peer's fastest settings among those tried; docs/performance.md lists them.
-TRL_OPTIONS = {"per_device_train_batch_size": 8, "gradient_checkpointing": False}
-VLLM_OPTIONS = {"enforce_eager": True}
-KEEP_FREED_MEMORY = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
-    "GLIBC_TUNABLES": "glibc.malloc.mxfast=0",
-}
+TRL_OPTIONS = {"per_device_train_batch_size": 8, "gradient_checkpointing": False, "cache_implementation": "static"}
+VLLM_OPTIONS = {"enforce_eager": False}
+TCMALLOC = find_library("tcmalloc_minimal") or sys.exit(
+    "the peers are faster with tcmalloc: install libtcmalloc-minimal4"
+)
 VLLM_HOME = ROOT / ".venv-vllm"
 
 
@@ -23,7 +22,7 @@ def compare_steps(title: str, reward: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         job = Workload(reward=reward, steps=4).job(Path(folder))
         ours = run_worker("selfcast_step", job)
-        theirs = run_worker("trl_step", job | {"trl": TRL_OPTIONS}, environment=KEEP_FREED_MEMORY)
+        theirs = run_worker("trl_step", job | {"trl": TRL_OPTIONS}, environment={"LD_PRELOAD": TCMALLOC})
     report_speed(title, "TRL", ours, theirs)
     seconds, sampling, update = (fmean(ours[name]) for name in ("seconds", "sampling", "update"))
     memory, signal = ours["peak_gb"] / theirs["peak_gb"], fmean(ours["signal_share"])
@@ -33,7 +32,7 @@ def compare_steps(title: str, reward: str) -> None:
 
 def compare_sampling() -> None:
     job = sampling_job(SMALL_MODEL, prompts=8, samples=16, budgets=[128] * 8, rounds=4)
-    preloaded = [*VLLM_HOME.glob("lib/*/site-packages/vllm/libs/libtcmalloc*"), *VLLM_HOME.glob("lib/libiomp5.so")]
+    preloaded = [TCMALLOC, *VLLM_HOME.glob("lib/libiomp5.so")]
     ours = run_worker("selfcast_sampling", job)
     theirs = run_worker(
         "vllm_sampling",

@@ -45,6 +45,7 @@ def test_duplicates_and_empty_answers_are_reported(tmp_path, caplog):
     ("content", "message"),
     [
         ("", "no rows"),
+        ('{"problem": "a", "answer": [1, 2]}', "one text or number"),
         ('{"problem": "\\ud83d", "answer": "1"}', "line 1"),
         ('{"problem": "a", "answer": "1"}\n{"problem": ', "line 2"),
         ('{"text": "a", "answer": "1"}', "text, answer"),
@@ -56,6 +57,12 @@ def test_bad_files_are_explained(tmp_path, content, message):
     (tmp_path / "a.jsonl").write_text(content)
     with pytest.raises(SelfcastError, match=message):
         load(tmp_path / "a.jsonl")
+
+
+def test_a_first_row_without_a_problem_and_an_answer_in_a_list(tmp_path, caplog):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"answer": "1"}, {"problem": "b", "answer": ["2"]}])
+    assert pairs(load(path).training) == [("b", "2")]
+    assert "empty problem (a.jsonl line 1)" in caplog.text
 
 
 def test_columns_can_be_named(tmp_path):

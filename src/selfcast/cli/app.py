@@ -1,5 +1,6 @@
 """The `selfcast` command. Commands import what they need when they run, so that `--help` is instant."""
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -58,6 +59,8 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a prompt may not fit the terminal's encoding
     try:
         app(prog_name="selfcast")
     except SelfcastError as error:

@@ -14,8 +14,10 @@ from selfcast.learning.examples import Example
 from selfcast.learning.loss import token_losses, token_weights
 from selfcast.learning.micro_batch import MicroBatch, split_examples
 from selfcast.learning.optimizer import Optimizer
+from selfcast.learning.output_layer import OutputLayer
 from selfcast.models.distribution import Distribution
 from selfcast.models.hardware import working_memory
+from selfcast.models.patching import replaced_forwards
 from selfcast.models.policy import Policy
 
 
@@ -53,6 +55,8 @@ class Learner:
         self._policy, self._config = policy, config
         self._reference = policy.frozen_copy() if config.loss.kl else None
         self.optimizer = Optimizer(policy, config.optimizer)
+        head = policy.model.get_output_embeddings()
+        self._forwards = {head: OutputLayer(head)} if policy.tuned and policy.device.type == "cpu" else {}
 
     def reinforce(self, examples: Sequence[Example], lr: float) -> Update:
         """Policy-gradient updates on one step's samples. Those with advantage 0 only count in the denominator."""
@@ -64,22 +68,23 @@ class Learner:
         if self._reference is not None:
             for one in passes:
                 one.reference_logprobs = one.batch.logprobs(self._reference, distribution)
-        norms = []
-        for _ in range(config.loss.updates):
-            for one in passes:
-                logprobs = one.backward(self._policy.model, distribution, config.loss)
-                if one.old_logprobs is None:  # the first update is on-policy, so it yields them for free
-                    one.old_logprobs = logprobs
-            norms.append(self.optimizer.step(lr))
-        return _summarise(passes, norms)
+        return self._update(passes, distribution, lr, config.loss.updates, clipped=True)
 
     def imitate(self, examples: Sequence[Example], lr: float, updates: int) -> Update:
         """Cross-entropy updates on the responses."""
         passes = self._passes(examples, "token-mean", keep_all=True)
+        return self._update(passes, Distribution(), lr, updates, clipped=False)
+
+    def _update(
+        self, passes: Sequence[_Pass], distribution: Distribution, lr: float, updates: int, clipped: bool
+    ) -> Update:
         norms = []
         for _ in range(updates):
             for one in passes:
-                one.backward(self._policy.model, Distribution(), self._config.loss)
+                with replaced_forwards(self._forwards):
+                    logprobs = one.backward(self._policy.model, distribution, self._config.loss)
+                if clipped and one.old_logprobs is None:  # the first update is on-policy, so it yields them for free
+                    one.old_logprobs = logprobs
             norms.append(self.optimizer.step(lr))
         return _summarise(passes, norms)
 
@@ -95,8 +100,10 @@ class Learner:
 
     def _tokens_that_fit(self) -> int:
         policy = self._policy
-        logits = 0 if policy.tuned else 4 * policy.vocabulary * policy.dtype.itemsize  # the general path holds them all
-        return max(1, working_memory(policy.device) // (policy.geometry.activation_bytes(policy.dtype) + logits))
+        per_token = policy.geometry.activation_bytes(policy.dtype)
+        if not policy.tuned:  # it recomputes nothing, and holds all logits
+            per_token = 2 * per_token + 4 * policy.vocabulary * policy.dtype.itemsize
+        return max(1, working_memory(policy.device) // per_token)
 
 
 def _summarise(passes: Sequence[_Pass], norms: Sequence[float]) -> Update:

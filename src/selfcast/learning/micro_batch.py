@@ -2,24 +2,21 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-from transformers import GradientCheckpointingLayer, PreTrainedModel
+from torch import Tensor
+from transformers import PreTrainedModel
 
 from selfcast.learning.examples import Example
+from selfcast.learning.recomputation import recomputation
 from selfcast.learning.token_logprobs import token_logprobs
 from selfcast.models.distribution import Allowed, Distribution
-from selfcast.models.patching import replaced_forwards
 from selfcast.models.policy import Policy
 from selfcast.models.prefix_tree import PrefixTree, split_by_tokens
 from selfcast.models.tree_attention import tree_attention, tree_hidden_states
 
-_CHUNK_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 28}
+_CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
 _BEST_SIZE = {"cpu": 1024, "cuda": 32768}  # in tokens: larger micro-batches are no faster
 
 # (indices of scored tokens, their log-probabilities) -> their summed loss
@@ -50,7 +47,7 @@ class MicroBatch:
         sequences = [example.inputs for example in examples]
         self._tree = PrefixTree.of(sequences) if policy.tuned else None
         self._width = max(map(len, sequences))
-        self._recompute = self._width > token_limit
+        self._too_long = self._width > token_limit
         padded = np.arange(len(examples) * self._width).reshape(-1, self._width)
         rows: dict[tuple[int, Allowed | None], int] = {}  # tokens that follow the same node share its logits
         targets: list[tuple[int, int]] = []
@@ -69,8 +66,7 @@ class MicroBatch:
         The output layer runs forward and backward a chunk at a time, so a batch's logits never exist at once.
         """
         result = torch.empty(len(self._target_rows), device=self._device)
-        recomputed = _recomputed_layers(model) if self._recompute else {}
-        with torch.set_grad_enabled(loss is not None), replaced_forwards(recomputed):
+        with torch.set_grad_enabled(loss is not None), recomputation(model, self._policy.tuned, self._too_long):
             features, head = self._features(model)
             feature_grad = torch.empty_like(features)
             for chunk in self._chunks():
@@ -109,12 +105,6 @@ class MicroBatch:
             distinct, inverse = keys.unique(return_inverse=True)
             choices = distinct // vocabulary, distinct % vocabulary
             yield _Chunk(rows, self._allowed[rows], targets.to(self._device), choices, inverse.to(self._device))
-
-
-def _recomputed_layers(model: PreTrainedModel) -> dict[nn.Module, Callable[..., Any]]:
-    """Activation checkpointing, for an example that does not fit by itself."""
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    return {layer: partial(checkpoint, layer.forward, use_reentrant=False) for layer in layers}
 
 
 def split_examples(examples: Sequence[Example], policy: Policy, token_limit: int) -> list[list[int]]:

@@ -63,7 +63,9 @@ class Optimizer:
 def _move_gradient(total: Tensor, parameter: Tensor) -> None:
     """Accumulate in fp32: a bf16 sum would depend on the micro-batch split."""
     assert parameter.grad is not None
-    if total.is_cpu and total.ndim > 1:  # there, adding across precisions would make a whole converted copy
+    if parameter.grad.is_sparse:
+        total.add_(parameter.grad.float())
+    elif total.is_cpu and total.ndim > 1:  # there, adding across precisions would make a whole converted copy
         for rows, block in fp32_blocks(parameter.grad):
             total[rows].add_(block)
     else:

@@ -10,7 +10,9 @@ _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese have no spaces:
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W\d_{_UNSPACED}]+|\d+")
 _CONTRACTION = re.compile(r"(?<=\w)['’ʼ](?:s|d|m|ll|re|ve)\b|n['’]t\b")
 _ACCENT = re.compile("[\u0300-\u036f]")
-_LAYOUT = re.compile(r"\\(?:boxed|fbox|[dt]?frac|text\w*|math\w+|left|right|begin|end|q?quad|cdot|times|[lc]?dots)(?![a-z])")
+_LAYOUT = re.compile(
+    r"\\(?:boxed|fbox|[dt]?frac|text\w*|math\w+|left|right|begin|end|q?quad|cdot|times|[lc]?dots)(?![a-z])"
+)
 _FUNCTION_WORDS = """
     a about above accordingly across actually additionally after afterwards again against all almost along already also
     alternatively although always am among an and another any anyway anything are around as at be because been before

@@ -39,6 +39,6 @@ class Geometry:
         return 2 * self.layers * self.key_heads * self.head_size * dtype.itemsize
 
     def activation_bytes(self, dtype: torch.dtype) -> int:
-        """What autograd keeps for the backward pass, a little overestimated."""
+        """What autograd keeps for the backward pass on the tuned path, a little overestimated."""
         attention = 3 * (self.heads + self.key_heads) * self.head_size
-        return self.layers * ((4 * self.feed_forward + attention + 4 * self.width) * dtype.itemsize + 8 * self.width)
+        return self.layers * ((2 * self.feed_forward + attention + 4 * self.width) * dtype.itemsize + 8 * self.width)

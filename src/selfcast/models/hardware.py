@@ -34,6 +34,7 @@ def set_up(device: torch.device) -> None:
         # Keep freed memory for reuse: faulting it in again takes a third of a step.
         for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_MXFAST, 0)):
             ctypes.CDLL(None).mallopt(option, value)
+        ctypes.CDLL(None).malloc_trim(0)  # but not what loading left
 
 
 def working_memory(device: torch.device) -> int:

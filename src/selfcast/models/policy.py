@@ -46,7 +46,6 @@ class Policy:
         if reason:
             log.warning(f"{description.name} runs on the general path, which is slower, because {reason}.")
         self.tuned = reason is None
-        set_up(device)
         self.model = _load_weights(description, self.tuned).to(device)
         self.model.generation_config = GenerationConfig()  # the checkpoint's sampling settings must not leak in
         self.vocabulary = len(self.model.get_output_embeddings().weight)
@@ -54,10 +53,12 @@ class Policy:
         self.flash = self.tuned and has_flash(device, dtype, self.geometry.head_size)
         if self.tuned:
             replace_rms_norms(self.model)
+            self.model.get_input_embeddings().sparse = device.type == "cpu"  # saves a vocabulary-sized gradient
         self.parameters: dict[str, nn.Parameter] = dict(self.model.named_parameters())
-        self.masters = {name: parameter.data.clone() for name, parameter in self.parameters.items()}
+        self.masters = {name: parameter.data for name, parameter in self.parameters.items()}
         for name, parameter in self.parameters.items():  # not model.to(): rotary frequencies have to stay fp32
             parameter.data = self.masters[name].to(dtype)
+        set_up(device)
 
     @torch.no_grad()
     def refresh(self) -> None:

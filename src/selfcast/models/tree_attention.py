@@ -13,6 +13,7 @@ from selfcast.models.policy import Attend, Policy, hidden_states
 from selfcast.models.prefix_tree import PrefixTree
 
 _BLOCK = 128  # queries per matrix product: larger blocks waste work on masked pairs, smaller ones on overhead
+_KEY_MULTIPLE = 32  # every new shape costs a compiled kernel
 
 
 class BlockAttention:
@@ -23,7 +24,9 @@ class BlockAttention:
         for start in range(0, len(tree.tokens), _BLOCK):
             stop = min(start + _BLOCK, len(tree.tokens))
             keys, queries = np.flatnonzero(tree.ends[:stop] > start), np.arange(start, stop)[:, None]
-            unseen = torch.from_numpy((keys > queries) | (tree.ends[keys] <= queries))
+            hidden = (keys > queries) | (tree.ends[keys] <= queries)
+            extra = (0, -len(keys) % _KEY_MULTIPLE)
+            keys, unseen = np.pad(keys, extra), torch.from_numpy(np.pad(hidden, ((0, 0), extra), constant_values=True))
             mask = torch.zeros(unseen.shape, dtype=dtype).masked_fill_(unseen, -torch.inf)
             self.blocks.append((slice(start, stop), torch.from_numpy(keys).to(device), mask[:, None].to(device)))
 

@@ -1,6 +1,5 @@
 """The key-value cache and decoding attention, in operations that run on any device and are fastest on CPU."""
 
-import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -39,7 +38,7 @@ class Layout:
 
 
 class Cache:
-    """One preallocated pool, [layer, keys or values, key head, token, head size].
+    """A preallocated pool, for each layer [keys or values, key head, token, head size].
 
     A prefix is attended to once for all its rows, by a matrix product. A row's own tokens have too few queries for
     that, so `embedding_bag`, a weighted sum of table rows, reads them in place; for this their keys are stored
@@ -51,25 +50,26 @@ class Cache:
     def __init__(self, policy: Policy, capacity: int) -> None:
         geometry, device, dtype = policy.geometry, policy.device, policy.dtype
         self.model, self.geometry, self.capacity = policy.model, geometry, capacity
-        shape = (geometry.layers, 2, geometry.key_heads, capacity, geometry.head_size)
-        # Zeros, since masked entries are read too. A fresh mapping's cost no memory until they are written.
-        if device.type == "cpu":
-            zeros = mmap.mmap(-1, capacity * geometry.cache_bytes(dtype), mmap.MAP_PRIVATE)
-            self.pool = torch.frombuffer(zeros, dtype=dtype).view(shape)
-        else:
-            self.pool = torch.zeros(shape, dtype=dtype, device=device)
+        self.device = device
+        # A tensor per layer fits in the memory that the learner's activations left. It is not cleared: see _Decoding.
+        shape = (2, geometry.key_heads, capacity, geometry.head_size)
+        self.pool = [torch.empty(shape, dtype=dtype, device=device) for _ in range(geometry.layers)]
 
     def store_prefixes(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> None:
-        self.pool[layer, 0, :, slots] = key.transpose(0, 1)
-        self.pool[layer, 1, :, slots] = value.transpose(0, 1)
+        self.pool[layer][0, :, slots] = key.transpose(0, 1)
+        self.pool[layer][1, :, slots] = value.transpose(0, 1)
 
     def stepper(self, rows: Sequence[Row]) -> Step:
-        positions = torch.tensor([row.prefix_length + row.draft.fed for row in rows], device=self.pool.device)
+        positions = torch.tensor([row.prefix_length + row.draft.fed for row in rows], device=self.device)
         return lambda tokens: hidden_states(self.model, tokens, positions, _Decoding(self, Layout.of(rows)))
 
 
 class _Decoding:
-    """Attention for one new token per row, which it also stores. Its indices are worked out once for all layers."""
+    """Attention for one new token per row, which it also stores. Its indices are worked out once for all layers.
+
+    Unwritten memory may hold anything. Scores from it are overwritten, and indices past a sequence's end repeat a
+    written value, with weight 0.
+    """
 
     def __init__(self, cache: Cache, layout: Layout) -> None:
         self.pool = cache.pool
@@ -81,7 +81,7 @@ class _Decoding:
         self.pages = -(-int(layout.own_lengths.max()) // PAGE)
         self.prefix_shape = (prefixes * key_heads, -1, size)
         self.own_width = int(layout.own_lengths.max())
-        device = cache.pool.device
+        device = cache.device
 
         def indices(values: Tensor) -> Tensor:
             return values.flatten().to(device, torch.int32)
@@ -93,7 +93,7 @@ class _Decoding:
         starts, last = layout.own_starts[:, None, None].int() + head_starts, layout.own_lengths[:, None, None].int() - 1
         slots = (starts + last).long()  # [row, key head, 1]
         self.new_values = slots.flatten().to(device)
-        self.new_keys = ((slots - slots % PAGE) * size + slots % PAGE + count(size, PAGE)).flatten().to(device)
+        self.new_pages, self.new_columns = self.new_values // PAGE, self.new_values % PAGE
 
         starts = starts.repeat_interleave(group, 1)
         pages = starts // PAGE + count(self.pages).minimum(last // PAGE)
@@ -103,8 +103,9 @@ class _Decoding:
         self.value_bags = indices(count(rows * heads, self.own_width))
 
         prefix_lengths = layout.prefix_lengths[:, None, None]
+        sources = torch.where(layout.prefix_lengths > 0, layout.prefix_starts, layout.own_starts[0])  # an empty prefix
         within = count(self.prefix_width).minimum((prefix_lengths - 1).clamp(min=0))
-        self.prefix_rows = indices(layout.prefix_starts[:, None, None] + head_starts + within)
+        self.prefix_rows = indices(sources[:, None, None] + head_starts + within)
         # Queries sit in a [prefix, key head, seat, head of the group] grid; an empty seat repeats query 0.
         grid = torch.arange(prefixes * heads * seats).view(prefixes, key_heads, seats, group)
         self.seated = grid[layout.prefix_of_row, :, layout.seat_of_row].flatten().to(device)
@@ -113,12 +114,12 @@ class _Decoding:
 
         beyond_prefix = count(self.prefix_width) >= prefix_lengths[layout.prefix_of_row]
         unseen = torch.cat([beyond_prefix, count(self.own_width) > last], -1)
-        self.mask = torch.zeros(unseen.shape, dtype=cache.pool.dtype).masked_fill_(unseen, -torch.inf).to(device)
+        self.unseen = unseen.expand(-1, heads, -1).flatten().nonzero().squeeze(1).to(device)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         rows, heads, size = query.shape
         keys, values = self.pool[layer].view(2, -1, size)
-        keys.view(-1).index_copy_(0, self.new_keys, key.flatten())
+        keys.view(-1, size, PAGE)[self.new_pages, :, self.new_columns] = key.flatten(0, 1)
         values.index_copy_(0, self.new_values, value.flatten(0, 1))
         query = (query * scale).flatten(0, 1)
 
@@ -129,7 +130,8 @@ class _Decoding:
         scores = torch.cat(
             [prefix_scores.flatten(0, 1).index_select(0, self.seated), own_scores[:, : self.own_width]], 1
         )
-        weights = scores.view(rows, heads, -1).add_(self.mask).softmax(-1).flatten(0, 1)
+        scores.view(-1).index_fill_(0, self.unseen, -torch.inf)
+        weights = scores.softmax(-1)
 
         prefix_weights = weights[:, : self.prefix_width].index_select(0, self.sitter).view(prefix_scores.shape)
         from_prefix = prefix_weights @ values.index_select(0, self.prefix_rows).view(self.prefix_shape)

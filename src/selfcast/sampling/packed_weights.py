@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,25 +13,29 @@ from selfcast.models.policy import Policy
 
 _TYPICAL_ROWS = 64
 
+_Packed = tuple[Tensor, Tensor | None]  # weight and bias
+
 
 def packed_weights(policy: Policy) -> AbstractContextManager[None]:
     """Within this block a tuned model's linear layers run on a packed copy of their current weights."""
     forwards: dict[nn.Module, Callable[..., Tensor]] = {}
     if policy.device.type == "cpu" and policy.dtype == torch.bfloat16 and has_native_bf16(policy.device):
-        for module in policy.model.modules():
-            if isinstance(module, nn.Linear):
-                forwards[module] = partial(_linear, _pack(module), module.bias)
+        packed = {module: _pack(module) for module in policy.model.modules() if isinstance(module, nn.Linear)}
+        forwards = {linear: partial(_linear, weights) for linear, weights in packed.items()}
         if policy.model.config.hidden_act == "silu":
-            for layer in policy.model.base_model.layers:
-                gate: Any = forwards[layer.mlp.gate_proj]
-                forwards[layer.mlp.gate_proj] = partial(gate, activation="swish")
-                forwards[layer.mlp.act_fn] = lambda states: states
+            for mlp in (layer.mlp for layer in policy.model.base_model.layers):
+                forwards[mlp] = partial(_gated, packed[mlp.gate_proj], packed[mlp.up_proj], packed[mlp.down_proj])
     return replaced_forwards(forwards)
 
 
-def _pack(linear: nn.Linear) -> Tensor:
-    return torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), _TYPICAL_ROWS)
+def _pack(linear: nn.Linear) -> _Packed:
+    return torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), _TYPICAL_ROWS), linear.bias
 
 
-def _linear(weight: Tensor, bias: Tensor | None, states: Tensor, activation: str = "none") -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(states, weight, bias, activation, [], "")
+def _linear(weights: _Packed, states: Tensor, activation: str = "none") -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(states, *weights, activation, [], "")
+
+
+def _gated(gate: _Packed, up: _Packed, down: _Packed, states: Tensor) -> Tensor:
+    """The feed-forward block, with its activation and its product done inside the matrix kernels."""
+    return _linear(down, torch.ops.mkldnn._linear_pointwise.binary(states, _linear(gate, states, "swish"), *up, "mul"))

@@ -1,7 +1,7 @@
 """Reading problems from the user's JSONL or Parquet file."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -14,22 +14,24 @@ _PROBLEM_NAMES = ("problem", "question", "prompt")
 _ANSWER_NAMES = ("answer", "gold", "final_answer", "ground_truth", "target")
 
 
-def read_problems(location: str, config: DatasetConfig, need_answers: bool) -> Iterator[Problem]:
+def read_problems(location: str, config: DatasetConfig, need_answers: bool) -> list[Problem]:
     path = Path(location).expanduser()
     if not path.is_file():
         raise SelfcastError(f"the data file {location} does not exist")
     readers = {".jsonl": _jsonl_rows, ".parquet": _parquet_rows}
     if path.suffix.lower() not in readers:
         raise SelfcastError(f"{location} is not a .jsonl or .parquet file")
-    columns = None
     with explained(f"cannot read {location}", OSError, ValueError):
-        for source, row in readers[path.suffix.lower()](path):
-            columns = columns or (
-                _find_column(row, config.problem_column, _PROBLEM_NAMES, "problem", True),
-                _find_column(row, config.answer_column, _ANSWER_NAMES, "answer", need_answers),
-            )
-            text, history = _prompt(row.get(columns[0] or ""), source)
-            yield Problem(text, _text(row.get(columns[1] or "")), source, history, row)
+        rows = dict(readers[path.suffix.lower()](path))
+    if not rows:
+        raise SelfcastError(f"{location} has no rows")
+    problem_column = _find_column(rows.values(), config.problem_column, _PROBLEM_NAMES, "problem", True)
+    answer_column = _find_column(rows.values(), config.answer_column, _ANSWER_NAMES, "answer", need_answers)
+    problems = []
+    for source, row in rows.items():
+        text, history = _prompt(row.get(problem_column), source)
+        problems.append(Problem(text, _answer(row.get(answer_column), source, need_answers), source, history, row))
+    return problems
 
 
 def _jsonl_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -51,13 +53,26 @@ def _parquet_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     return ((f"{path.name} row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _find_column(row: Mapping[str, Any], given: str | None, names: Sequence[str], role: str, need: bool) -> str | None:
-    found = [column for column in row if (column == given if given else column.lower() in names)]
-    if len({_text(row[column]) for column in found}) == 1 or not (need or given):
-        return next(iter(found), None)
+def _find_column(
+    rows: Collection[Mapping[str, Any]], given: str | None, names: Sequence[str], role: str, need: bool
+) -> str:
+    """Several columns of a fitting name are fine if they say the same. Without `need`, finding none gives ""."""
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    found = [column for column in columns if (column == given if given else column.lower() in names)]
+    if found and all(row.get(other) == row.get(found[0]) for other in found[1:] for row in rows):
+        return found[0]
+    if not (found or need or given):
+        return ""
     raise SelfcastError(
-        f"cannot tell which column holds the {role} (found {', '.join(row)}): set dataset.{role}_column to one of them"
+        f"cannot tell which column holds the {role} (found {', '.join(columns)}): set dataset.{role}_column"
     )
+
+
+def _answer(value: Any, source: str, for_grader: bool) -> str:
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value
+    if for_grader and value and isinstance(value, list | dict):
+        raise SelfcastError(f"{source}: the answer must be one text or number, not {value!r:.60}")
+    return "" if value in ([], {}) else _text(value)
 
 
 def _prompt(value: Any, source: str) -> tuple[str, tuple[Message, ...] | None]:

@@ -69,9 +69,7 @@ def leave_out(problems: Sequence[Problem], is_unusable: Callable[[Problem], bool
 
 def _read(location: str, config: Config) -> list[Problem]:
     need_answers = config.reward.function is None
-    problems = list(read_problems(location, config.dataset, need_answers))
-    if not problems:
-        raise SelfcastError(f"{location} has no rows")
+    problems = read_problems(location, config.dataset, need_answers)
     problems = leave_out(problems, lambda problem: not problem.text, "empty problem")
     if need_answers:
         problems = leave_out(problems, lambda problem: not problem.answer, "empty answer")

@@ -1,0 +1,32 @@
+"""Activations that are computed again in the backward pass rather than kept."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import GradientCheckpointingLayer, PreTrainedModel
+
+from selfcast.models.patching import replaced_forwards
+
+_recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+
+
+def recomputation(model: PreTrainedModel, tuned: bool, whole_layers: bool) -> AbstractContextManager[None]:
+    """Whole layers cost a third more time, so they are for an example that does not fit by itself."""
+    layers: list[Any] = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    forwards: dict[nn.Module, Callable[..., Any]] = {}
+    if whole_layers:
+        forwards = {layer: partial(_recomputed, layer.forward) for layer in layers}
+    elif tuned:
+        forwards = {layer.mlp: partial(_lean_feed_forward, layer.mlp) for layer in layers}
+    return replaced_forwards(forwards)
+
+
+def _lean_feed_forward(mlp: Any, states: Tensor) -> Tensor:
+    """Keeps two of its four wide tensors. Recomputation stops before the matrix product, so it is nearly free."""
+    return _recomputed(
+        lambda gate, up: mlp.down_proj(mlp.act_fn(gate) * up), mlp.gate_proj(states), mlp.up_proj(states)
+    )
