@@ -1,6 +1,7 @@
 """Choosing the device and the precision, and setting the machine up."""
 
 import ctypes
+import os
 import platform
 
 import torch
@@ -30,7 +31,11 @@ def set_up(device: torch.device) -> None:
     if device.type == "cuda":
         if device.index is not None:
             torch.cuda.set_device(device)  # graphs are captured on the current device
-    elif platform.libc_ver()[0] == "glibc":
+        return
+    # oneDNN keeps a compiled kernel for each shape it meets: by default, hundreds of megabytes of them.
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "128")
+    if platform.libc_ver()[0] == "glibc":
         # Keep freed memory for reuse: faulting it in again takes a third of a step.
         for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_MXFAST, 0)):
             ctypes.CDLL(None).mallopt(option, value)
