@@ -82,10 +82,16 @@ def time_notions() -> None:
     rng.shuffle(words)
     by_rank = [1 / rank for rank in range(1, len(words) + 1)]  # Zipf's law
     seconds = 0.0
+
+    def notion(text: list[str]) -> str:
+        """Half are two words in a row of some solution, and half are any two words."""
+        at = rng.randrange(len(text) - 16)
+        return f"{text[at]} {text[at + 16]}" if at % 2 else " ".join(rng.choices(words, k=2))
+
     for _ in range(128):
         text = rng.choices(words, by_rank, k=16 * 6000)  # a word per token, which is more than real text has
         solutions = [Solution(" ".join(text[at::16]), 6000, at % 2 == 0) for at in range(16)]
-        forecasts = [Forecast([" ".join(rng.choices(words, k=2)) for _ in range(5)], 4, 6000) for _ in range(16)]
+        forecasts = [Forecast([notion(text) for _ in range(5)], 4, 6000) for _ in range(16)]
         started = time.perf_counter()
         outcome = Outcome("A problem.", solutions)
         for forecast in forecasts:

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from selfcast.method.forecast import PASS_RATE_SCALE, Forecast
-from selfcast.method.notions import core, is_filler, normalise
+from selfcast.method.notions import Searchable, core, is_filler, normalise
 
 NotionRule = Literal["count", "rate"]
 
@@ -76,10 +76,10 @@ class Outcome:
         return in_right > in_wrong if self._rule == "count" else in_right * len(wrong) > in_wrong * len(right)
 
     @cached_property
-    def _right_and_wrong_texts(self) -> tuple[list[str], list[str]]:
+    def _right_and_wrong_texts(self) -> tuple[list[Searchable], list[Searchable]]:
         return (
-            [normalise(solution.text) for solution in self.solutions if solution.correct],
-            [normalise(solution.text) for solution in self.solutions if not solution.correct],
+            [Searchable(solution.text) for solution in self.solutions if solution.correct],
+            [Searchable(solution.text) for solution in self.solutions if not solution.correct],
         )
 
 

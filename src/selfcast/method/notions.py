@@ -41,6 +41,17 @@ def normalise(text: str) -> str:
     return " " + "".join(map(_lemmas, text.split()))
 
 
+class Searchable:
+    """A long text. Most notions are ruled out by its set of words, without a scan."""
+
+    def __init__(self, text: str) -> None:
+        self._text = normalise(text)
+        self._words = set(self._text.split())
+
+    def __contains__(self, notion: str) -> bool:
+        return self._words.issuperset(notion.split()) and notion in self._text
+
+
 def is_filler(notion: str) -> bool:
     """Whether a normalised notion is only function words, connectives, single letters or numbers."""
     words = notion.split()
