@@ -46,7 +46,7 @@ def hardware_peaks(side: int) -> tuple[float, float]:
 
 
 def benchmark(shape: str, folder: Path) -> None:
-    side, mean_length, limit = (512, 8, 16) if shape == "tiny" else (8192, 400, 1024)
+    side, problems, mean_length, limit = (512, 1, 8, 16) if shape == "tiny" else (8192, 8, 400, 1024)
     bandwidth, peak = hardware_peaks(side)
     model = make_random_model(shape, folder / "model", mean_length)
     weight_bytes = sum(file.stat().st_size for file in Path(model).glob("*.safetensors"))
@@ -62,9 +62,11 @@ def benchmark(shape: str, folder: Path) -> None:
         f"  decoding: {16 * sum(budgets) / seconds:,.0f} tokens/s, {floor / seconds:.0%} of the bandwidth floor's speed"
     )
 
-    job = Workload(model, problems=8, max_new_tokens=limit, steps=3, prompt=random_words(PROMPT_TOKENS)).job(folder)
+    job = Workload(model, problems, max_new_tokens=limit, steps=3, prompt=random_words(PROMPT_TOKENS)).job(folder)
     ours = run_worker("selfcast_step", job)
-    operations = 6 * (weight_bytes / 2) * (sum(ours["trained_tokens"]) + 2 * 8 * PROMPT_TOKENS)  # attention aside
+    operations = (
+        6 * (weight_bytes / 2) * (sum(ours["trained_tokens"]) + 2 * problems * PROMPT_TOKENS)
+    )  # attention aside
     print(f"  update: {operations / sum(ours['update']) / peak:.0%} of the matrix-product peak")
     if importlib.util.find_spec("trl"):
         report_speed("  step", "TRL", ours, run_worker("trl_step", job | {"trl": TRL_OPTIONS}))
