@@ -17,7 +17,7 @@ from selfcast.models.prefix_tree import PrefixTree, split_by_tokens
 from selfcast.models.tree_attention import tree_attention, tree_hidden_states
 
 _CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
-_BEST_SIZE = {"cpu": 1024, "cuda": 32768}  # in tokens: larger micro-batches are no faster
+_BEST_SIZE = {"cpu": 1024, "cuda": 32768}  # in tokens: larger is no faster on CPU; CUDA's is an estimate
 
 # (indices of scored tokens, their log-probabilities) -> their summed loss
 Loss = Callable[[Tensor, Tensor], Tensor]

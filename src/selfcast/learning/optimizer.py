@@ -23,16 +23,17 @@ class Optimizer:
         ]
         self._adamw = torch.optim.AdamW(groups, betas=(config.beta1, config.beta2), fused=True)
         # All allocated now: on a GPU, what is left over is then really free for the cache and the activations.
-        for name, master in policy.masters.items():
-            master.grad = torch.zeros_like(master)
+        self._gradients = [torch.zeros_like(master) for master in masters]
+        for (name, master), gradient in zip(policy.masters.items(), self._gradients, strict=True):
+            master.grad = gradient
             moments = {kind: torch.zeros_like(master) for kind in ("exp_avg", "exp_avg_sq")}
             self._adamw.state[master] = {"step": master.new_zeros(()), **moments}
-            policy.parameters[name].register_post_accumulate_grad_hook(partial(_move_gradient, master.grad))
+            policy.parameters[name].register_post_accumulate_grad_hook(partial(_move_gradient, gradient))
 
     def step(self, lr: float) -> float:
         """Apply the accumulated gradient unless it is not finite, and clear it. Returns its norm."""
         masters = list(self._policy.masters.values())
-        norm = torch.nn.utils.get_total_norm([master.grad for master in masters if master.grad is not None])
+        norm = torch.nn.utils.get_total_norm(self._gradients)
         if math.isfinite(norm):
             if norm > self._max_grad_norm:
                 torch.nn.utils.clip_grads_with_norm_(masters, self._max_grad_norm, norm)

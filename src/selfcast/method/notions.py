@@ -57,7 +57,7 @@ def is_filler(notion: str) -> bool:
     words = notion.split()
     if len(words) > 1 and re.search(f"[{_UNSPACED}]", notion):
         return False
-    filler = _lemma_set(_FUNCTION_WORDS) | _lemma_set(_NUMBER_WORDS)
+    filler = _lemma_set(_FUNCTION_WORDS, _NUMBER_WORDS)
     return all(len(word) == 1 or word.isdigit() or word in filler for word in words)
 
 
@@ -69,8 +69,8 @@ def core(notion: str) -> str:
 
 
 @cache
-def _lemma_set(words: str) -> frozenset[str]:
-    return frozenset(normalise(words).split())
+def _lemma_set(*word_lists: str) -> frozenset[str]:
+    return frozenset(normalise(" ".join(word_lists)).split())
 
 
 @lru_cache(maxsize=1 << 18)

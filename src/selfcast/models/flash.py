@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from selfcast.models.hardware import has_native_bf16
+
 
 def has_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     return (
@@ -11,7 +13,7 @@ def has_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
         and head_size % 8 == 0
         and head_size <= 256
         and torch.backends.cuda.is_flash_attention_available()
-        and torch.cuda.get_device_capability(device) >= (8, 0)
+        and has_native_bf16(device)
     )
 
 

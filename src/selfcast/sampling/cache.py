@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from selfcast.models.policy import Policy, hidden_states
-from selfcast.sampling.scheduler import PAGE, Row
+from selfcast.sampling.scheduler import PAGE, Row, whole_pages
 
 Step = Callable[[Tensor], Tensor]  # feeds each row its next token, and returns their hidden states
 
@@ -78,9 +78,9 @@ class _Decoding:
         group, seats = heads // key_heads, int(layout.seat_of_row.max()) + 1
         # Rounded up, so that the matrix products keep their shapes and the kernels built for them.
         self.prefix_width = (int(layout.prefix_lengths.max()) // 16 + 1) * 16
-        self.pages = -(-int(layout.own_lengths.max()) // PAGE)
         self.prefix_shape = (prefixes * key_heads, -1, size)
         self.own_width = int(layout.own_lengths.max())
+        self.pages = whole_pages(self.own_width) // PAGE
         device = cache.device
 
         def indices(values: Tensor) -> Tensor:

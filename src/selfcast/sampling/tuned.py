@@ -18,7 +18,7 @@ from selfcast.sampling.flash_cache import FlashCache
 from selfcast.sampling.packed_weights import packed_weights
 from selfcast.sampling.scheduler import Prefix, Row, Scheduler, Span, prefix_of, whole_pages
 
-# Beyond these, a larger batch is no faster per token.
+# Large enough to keep the matrix kernels busy. The CUDA values are estimates.
 _MAX_ROWS = {"cpu": 128, "cuda": 512}
 _PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}
 

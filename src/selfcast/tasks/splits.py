@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from selfcast.config.presets import ARITHMETIC
 from selfcast.config.schema import Config
@@ -20,6 +21,7 @@ class Splits:
     training: list[Problem]
     held_out: list[Problem]
 
+    @cached_property
     def fingerprints(self) -> dict[str, str]:
         """A digest of each split that has problems."""
         splits = {"training": self.training, "held-out": self.held_out}

@@ -36,7 +36,7 @@ def train(
 
     folder = RunFolder(setup.config.folder)
     with folder.claimed():
-        folder.check_resumable(setup.config, setup.splits.fingerprints())
+        folder.check_resumable(setup.config, setup.splits.fingerprints)
         history = launch(setup, judge, folder, on_step or (lambda metrics: None))
     return TrainResult(folder.path, folder.final, history)
 

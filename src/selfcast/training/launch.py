@@ -39,7 +39,7 @@ def launch(setup: Setup, judge: Judge, folder: RunFolder, on_step: Callable[[Met
         learner.optimizer.load_state(checkpoint.tensors)
         del checkpoint
     sampler = EmbeddedSampler(policy, setup.prompter.end_tokens, config.compute.cache_tokens)
-    history = folder.begin(config, setup.splits.fingerprints(), progress.step)
+    history = folder.begin(config, setup.splits.fingerprints, progress.step)
     with explained("lower compute.micro_batch_tokens or compute.cache_tokens", torch.OutOfMemoryError):
         Trainer(setup, sampler, learner, judge, folder, progress).run(history, on_step)
     with atomically(folder.final) as partial:
