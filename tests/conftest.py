@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # tests use local models only
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -31,3 +32,12 @@ def settings(llama, tmp_path):
         "lr": 1e-3,
         "compute": {"device": "cpu", "precision": "fp32"},
     }
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """A folder of public benchmark files, which are not part of the project."""
+    folder = os.environ.get("SELFCAST_TEST_DATA")
+    if not folder:
+        pytest.skip("SELFCAST_TEST_DATA is not set")
+    return Path(folder)

@@ -36,6 +36,7 @@ Location = Annotated[
 Template = Annotated[str, AfterValidator(_has_problem)]
 Share = Annotated[float, Field(gt=0, le=1)]
 GroupSize = Annotated[int, Field(ge=2)]
+Grader = Literal["math", "number", "choice", "python-value", "code", "last-number"]
 
 
 class Section(BaseModel):
