@@ -1,0 +1,1 @@
+"""Coding problems: their layouts, and grading by running the program in a sandbox."""

@@ -1,0 +1,5 @@
+"""Running Python under bubblewrap."""
+
+
+def require_sandbox() -> None:
+    raise NotImplementedError
