@@ -1,20 +1,22 @@
-"""A coding problem, recognised in a row of a data file."""
+"""Recognising a coding problem in a row of a data file."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from selfcast.tasks.code.evalplus import evalplus_task
+from selfcast.tasks.code.humaneval import humaneval_task
+from selfcast.tasks.code.layout import CodeTask, Row
+from selfcast.tasks.code.livecodebench import livecodebench_task
+from selfcast.tasks.code.mbpp import mbpp_task
 
-from selfcast.tasks.grading.verdict import Verdict
-
-
-@dataclass(frozen=True)
-class CodeTask:
-    prompt: str
-    reference: str | None
-
-    def grade(self, response: str) -> Verdict:
-        raise NotImplementedError
+__all__ = ["CodeTask", "code_task"]
 
 
-def code_task(row: Mapping[str, Any]) -> CodeTask | None:
+def code_task(row: Row) -> CodeTask | None:
+    """None if the row's columns are in no known layout."""
+    if "base_input" in row and "entry_point" in row:
+        return evalplus_task(row)
+    if "test_list" in row:
+        return mbpp_task(row)
+    if "entry_point" in row and "test" in row:
+        return humaneval_task(row)
+    if "public_test_cases" in row and "question_content" in row:
+        return livecodebench_task(row)
     return None

@@ -1,0 +1,37 @@
+"""HumanEval's layout: a function to complete, and a `check` to call on it."""
+
+import re
+
+from selfcast.errors import SelfcastError
+from selfcast.tasks.code.extraction import fenced
+from selfcast.tasks.code.layout import ANSWER_FORMAT, CodeTask, Row, definition_of, function_name, text
+from selfcast.tasks.code.suites import Assertions, Sources
+
+# HumanEval+'s test of `find_zero` unpacks the root in place of the coefficients, which no right program survives.
+_MISPRINT, _CORRECTION = "_poly(*candidate(*inp), inp)", "abs(_poly(*inp, candidate(*inp)))"
+
+
+def humaneval_task(row: Row) -> CodeTask:
+    stub, function, tests = text(row, "prompt"), function_name(row, "entry_point"), text(row, "test")
+    if not re.search(definition_of("check"), tests):
+        raise SelfcastError("a coding problem's `test` must define `check(candidate)`")
+    body = text(row, "canonical_solution", optional=True)
+    reference = stub + body if body else None
+    tests = f"{tests.replace(_MISPRINT, _CORRECTION)}\ncheck({function})"
+    suite = Assertions(tests, [function], reference, helpers=_runnable(stub))
+    return CodeTask(
+        completion_prompt(stub), reference, definition_of(function), lambda code: suite.passes(completed(stub, code))
+    )
+
+
+def completion_prompt(stub: str) -> str:
+    return f"Complete this Python function.\n\n{fenced(stub)}\n\n{ANSWER_FORMAT}"
+
+
+def completed(stub: str, program: str) -> Sources:
+    """An indented program is the function's body. Any other may use the stub's imports and helpers."""
+    return [f"{stub}\n{program}"] if program.lstrip("\n").startswith((" ", "\t")) else [_runnable(stub), program]
+
+
+def _runnable(stub: str) -> str:
+    return f"{stub.rstrip()} pass" if stub.rstrip().endswith(":") else stub
