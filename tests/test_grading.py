@@ -1,26 +1,105 @@
-from concurrent.futures import ThreadPoolExecutor
+import subprocess
+import sys
+import threading
+import time
 
 import pytest
 
-from selfcast import grade
-from selfcast.tasks.grading import pool
+from selfcast import SelfcastError, grade
+from selfcast.tasks.grading import graders
+from selfcast.tasks.grading.graders import ANSWER_FORMAT, as_response, grade_all, same_answer
+from selfcast.tasks.grading.verdict import Rubric, Verdict
+
+TEXT_GRADERS = [grader for grader in ANSWER_FORMAT if grader != "code"]
+INERTIA = Rubric("number", 0.05, unit=r"$10^{-47} \mathrm{~kg} \mathrm{~m}^2$")
+ENTROPY = Rubric("number", 0.05, unit=r"$\mathrm{J} \mathrm{K}^{-1} \mathrm{~mol}^{-1}$")
+TRUTH = Rubric("choice", choices={"A": "True", "B": "False", "C": "Unknown"})
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold", "rubric", "correct"),
+    [
+        (r"4.47 \times 10^{33} \, \text{erg s}^{-1}", "4.5e33", "number", True),
+        ("1.57", "1.6", "number", True),
+        ("1.54", "1.6", "number", False),
+        ("1.4", "1", "number", False),
+        ("102", "100", "number", False),
+        ("104", "100", Rubric("number", 0.05), True),
+        ("100.1", "100", Rubric("number", 0.0), False),
+        ("2e-30", "1e-30", "number", False),
+        ("1e-9", "0", "number", False),
+        (r"v \approx 3.0 m/s", "3", "number", True),
+        ("0.878", "np.arcsin(10/13)", "number", True),
+        (r"\frac{t}{m}", r"\frac{1}{m} t", "number", True),
+        (r"1.001 t", "t", "number", False),
+        ("-1.64", "−1.642876", "number", True),
+        ("89000", "89,034.79", "number", True),
+        ("1.9", "+1.91", INERTIA, True),
+        (r"1.9\times10^{-47}\,\text{kg}\cdot\text{m}^2", "1.91", INERTIA, True),
+        (r"1.9\times10^{-46}", "1.91", INERTIA, False),
+        (r"1.9\text{ kg m}^2", "1.91", INERTIA, False),
+        (r"20 \text{ J/(mol·K)}", "20.1", ENTROPY, True),
+        (r"0.02 \text{ kJ/mol K}", "20.1", ENTROPY, True),
+        (r"20 \text{ kJ/mol K}", "20.1", ENTROPY, False),
+        (r"5 \, \mu\text{C}", "5", Rubric("number", unit=r"$\mu \mathrm{C}$"), True),
+        (r"5 \text{ C}", "5", Rubric("number", unit=r"$\mu \mathrm{C}$"), False),
+        (r"25^\circ\text{C}", "25", Rubric("number", unit=r"${ }^{\circ} \mathrm{C}$"), True),
+        ("18.75", r"$18.8^{\circ}$", Rubric(margin=0.1), True),
+        ("18.6", r"$18.8^{\circ}$", Rubric(margin=0.1), False),
+        ("1,080", "Work.\n#### 1080", "math", True),
+        ("52", 52.0, "math", True),
+    ],
+)
+def test_numbers(answer, gold, rubric, correct):
+    assert grade(f"\\boxed{{{answer}}}", gold, rubric) == Verdict(correct, answer)
+
+
+@pytest.mark.parametrize(
+    ("response", "gold", "rubric", "correct"),
+    [
+        (r"\boxed{\text{(G)}}", "G", "choice", True),
+        (r"\boxed{3}", "3", "choice", True),
+        ("The correct option is: **b**.", "B", "choice", True),
+        ("B) False", "B", TRUTH, True),
+        (r"\boxed{\text{B) False}}", "B", TRUTH, True),
+        (r"\boxed{\text{false}}", "B", TRUTH, True),
+        (r"\boxed{B}", "False", TRUTH, True),
+        ("Answer: B. It does not follow.", "B", TRUTH, True),
+        (r"\boxed{12}", "B", Rubric("choice", choices={"A": "1", "B": "12"}), True),
+        (r"\boxed{B) True}", "B", TRUTH, False),
+        (r"\boxed{B) False, C) Unknown}", "B", TRUTH, False),
+        (r"\boxed{\text{True or False}}", "B", TRUTH, False),
+        (r"\boxed{A} or \boxed{B}", "B", TRUTH, False),
+        (r"\boxed{(A) or (B)}", "A", "choice", False),
+        (r"\boxed{AB}", "A", "choice", False),
+        ("The answer is not A", "A", "choice", False),
+        ("The answer is a mystery", "A", "choice", False),
+    ],
+)
+def test_choice(response, gold, rubric, correct):
+    assert grade(response, gold, rubric).correct is correct
 
 
 @pytest.mark.parametrize(
     ("response", "gold", "correct"),
     [
-        ("So \\boxed{\\frac{1}{2}}.", "0.5", True),
-        ("\\boxed{(x-5)(x+2)}", "x^2-3x-10", True),
-        ("\\boxed{1,080}", "Work.\n#### 1080", True),
-        ("The answer is 52.", 52, True),
-        ("\\boxed{3}, no: \\boxed{4}", "3", False),
-        ("\\boxed{3}, no: \\boxed{", "3", False),
-        ("<think>\\boxed{3}</think> Unsure.", "3", False),
-        ("", "0", False),
+        ('[ANSWER]"a"[/ANSWER]', "'a'", True),
+        ("[ANSWER]\nassert f('==') == {2: 0, 1: 'é'}\n[/ANSWER]", "{1: 'é', 2: 0}", True),
+        ("So:\n```python\nassert f(1) == [1,2]\n```", "[1, 2]", True),
+        ("The answer is `(1, 2)`.", "(1, 2)", True),
+        (r"\boxed{\{1: \text{'a'}\}}", "{1: 'a'}", True),
+        ('"a####b"', "'a####b'", True),
+        ("'b'", "'a####b'", False),
+        ("[1, 2]", "(1, 2)", False),
+        ("'1'", "1", False),
+        ("[ANSWER]1 + 1[/ANSWER]", "2", False),
+        ("[ANSWER]len('ab')[/ANSWER]", "2", False),
+        ("[ANSWER]2", "2", False),
+        ("{[]: 1}", "2", False),
     ],
 )
-def test_math(response, gold, correct):
-    assert grade(response, gold).correct is correct
+def test_python_value(response, gold, correct):
+    assert grade(response, gold, "python-value").correct is correct
 
 
 @pytest.mark.parametrize(
@@ -31,9 +110,78 @@ def test_last_number(response, answer):
     assert grade(response, "7", "last-number").answer == answer
 
 
-def test_endless_work_is_ended_from_any_thread_and_is_not_called_wrong(monkeypatch):
-    monkeypatch.setattr(pool, "TIME_LIMIT", 1.0)
-    with ThreadPoolExecutor(1) as threads:
-        verdict = threads.submit(grade, "\\boxed{9^{9^{9^{9}}}}", "\\sqrt{2}").result()
-    assert (verdict.correct, verdict.graded) == (False, False)
-    assert grade("\\boxed{\\sqrt{4}}", "2").correct
+def test_plain_numbers_need_no_thread_and_no_worker(monkeypatch):
+    monkeypatch.delattr(graders, "ThreadPoolExecutor")
+    pairs = [("2/3", "0.6666666667"), ("43", "43.0"), ("007", "7"), ("1/0", "7"), ("9" * 9000, "7"), (".67", "2/3")]
+    verdicts = grade_all((response, gold, Rubric("last-number")) for response, gold in pairs)
+    assert [verdict.correct for verdict in verdicts] == [True] * 3 + [False] * 3
+
+
+@pytest.mark.parametrize("grader", TEXT_GRADERS)
+def test_an_empty_gold_is_never_matched(grader):
+    assert not any(grade(response, " ", grader).correct for response in ("", r"\boxed{ }", "0", "''"))
+
+
+@pytest.mark.parametrize("grader", TEXT_GRADERS)
+def test_time_is_linear(grader):
+    pieces = ["\\boxed{", "\\boxed{}", "\\boxed{1},", "\\boxed \\a", "answer is ", "answer*", " ", "\n", "1,", "9", "{"]
+    start = time.process_time()
+    for piece in [*pieces, "```", "A: 1\n", "*", "[ANSWER]"]:
+        for opening in ("", "The answer is x", "\\boxed{2}"):
+            assert not grade(opening + piece * (60_000 // len(piece)) + "x y", "7", grader).correct
+    assert time.process_time() - start < 5
+
+
+@pytest.mark.parametrize(
+    "piece", ["1", "(", "\\text{", "\\frac{", "a ", "1:", "0.", "x=", "9^", "1\\pm", "\\text{km}^9"]
+)
+def test_a_runaway_box_is_cheap(piece, monkeypatch):
+    monkeypatch.setattr(graders, "asker", lambda: lambda question: False)
+    answer = piece * (1900 // (len(piece) + piece.count("{")))
+    start = time.process_time()
+    assert not grade(f"\\boxed{{1{answer}1{'}' * (answer.count('{') - answer.count('}'))}}}", "7").correct
+    assert time.process_time() - start < 1
+
+
+def test_code_is_left_to_its_tests_once_per_response_and_in_parallel(monkeypatch):
+    monkeypatch.setattr(graders, "usable_cores", lambda: 2)
+    together, seen = threading.Barrier(2, timeout=10), []
+
+    class Tests:
+        def grade(self, response):
+            seen.append(response)
+            together.wait()
+            return Verdict(response == "good")
+
+    code = Rubric("code", tests=Tests())
+    verdicts = grade_all([("good", "", code), ("1", "1", Rubric()), ("bad", "", code), ("good", "", code)])
+    assert [verdict.correct for verdict in verdicts] == [True, True, False, True]
+    assert sorted(seen) == ["bad", "good"]
+
+
+def test_a_batch_keeps_rubrics_apart():
+    verdicts = grade_all(("104", "100", Rubric("number", tolerance)) for tolerance in (0.05, 0.01))
+    assert [verdict.correct for verdict in verdicts] == [True, False]
+
+
+def test_same_answer():
+    assert same_answer("0.5", r"\frac12", Rubric())
+    assert same_answer("False", "(B)", TRUTH)
+    assert same_answer("1.91", "1.91e-47", INERTIA)
+    assert same_answer("1", "2", Rubric()) is False
+
+
+@pytest.mark.parametrize("grader", TEXT_GRADERS)
+def test_as_response(grader):
+    assert grade(as_response("12", Rubric(grader)), "12", grader) == Verdict(True, "12")
+
+
+@pytest.mark.parametrize(("grader", "message"), [("maths", "use one of math"), ("code", "needs the problem's tests")])
+def test_errors(grader, message):
+    with pytest.raises(SelfcastError, match=message):
+        grade("1", "1", grader)
+
+
+def test_import_is_light():
+    check = "import sys, selfcast; selfcast.grade('1/2', 0.5); sys.exit(bool({'sympy', 'torch'} & set(sys.modules)))"
+    subprocess.run([sys.executable, "-c", check], check=True)

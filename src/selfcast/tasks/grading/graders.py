@@ -1,19 +1,18 @@
-"""The graders, by name."""
+"""The graders, by name. Training and evaluation both grade through here."""
 
-import re
-from collections.abc import Iterable
-from decimal import Decimal
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 
 from selfcast.config.schema import Grader
 from selfcast.errors import SelfcastError
+from selfcast.tasks.grading.choice import chosen, same_choice
 from selfcast.tasks.grading.extraction import final_answer, last_number
-from selfcast.tasks.grading.pool import symbolically_equal
+from selfcast.tasks.grading.pool import Ask, Question, UndecidedError, asker, interrupt_workers, usable_cores
+from selfcast.tasks.grading.python_value import same_value, stated_value
+from selfcast.tasks.grading.tolerance import same_maths, same_number
 from selfcast.tasks.grading.verdict import Rubric, Verdict
-
-_EXTRACTORS = dict.fromkeys(["number", "choice", "python-value"], final_answer)
-_EXTRACTORS |= {"math": final_answer, "last-number": last_number}
-_PLAIN_NUMBER = re.compile(r"-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?")
-
 
 ANSWER_FORMAT: dict[Grader, str] = {
     "math": "Reason step by step, and put the final answer in \\boxed{}.",
@@ -25,28 +24,102 @@ ANSWER_FORMAT: dict[Grader, str] = {
 }
 
 
-def grade_all(items: Iterable[tuple[str, str, Rubric]]) -> list[Verdict]:
-    return [grade(*item) for item in items]
+@dataclass(frozen=True)
+class _Rules:
+    extract: Callable[[str], str | None]
+    compare: Callable[[str, str, Rubric, Ask], bool]
+    template: str = "\\boxed{%s}"
 
 
-def same_answer(answer: str, other: str, rubric: Rubric) -> bool | None:
-    verdict = grade(as_response(answer, rubric), other, rubric)
-    return verdict.correct if verdict.graded else None
+_RULES = {
+    "math": _Rules(final_answer, same_maths),
+    "number": _Rules(final_answer, same_number),
+    "choice": _Rules(chosen, same_choice),
+    "python-value": _Rules(stated_value, same_value, "[ANSWER]%s[/ANSWER]"),
+    "last-number": _Rules(last_number, same_maths, "%s"),
+    "code": _Rules(lambda response: response, lambda *_: False, "```python\n%s\n```"),  # its tests do the rest
+}
 
 
-def as_response(gold: str, rubric: Rubric) -> str:
-    return f"\\boxed{{{gold}}}"
+class _NeedsWorkerError(Exception):
+    pass
 
 
 def grade(response: str, gold: str | float, grader: str | Rubric = "math") -> Verdict:
     """Whether the response's final answer equals `gold`. Safe to call from any thread."""
-    grader = grader.grader if isinstance(grader, Rubric) else grader
-    if grader not in _EXTRACTORS:
-        raise SelfcastError(f"unknown grader {grader!r}: use one of {', '.join(_EXTRACTORS)}")
-    answer, gold = _EXTRACTORS[grader](response), str(gold).rpartition("####")[2].strip()
-    if not answer or answer == gold:
-        return Verdict(bool(answer), answer)
-    if _PLAIN_NUMBER.fullmatch(answer) and _PLAIN_NUMBER.fullmatch(gold):
-        return Verdict(Decimal(answer.replace(",", "")) == Decimal(gold.replace(",", "")), answer)
-    equal = symbolically_equal(answer, gold)
-    return Verdict(bool(equal), answer, graded=equal is not None)
+    rubric = grader if isinstance(grader, Rubric) else Rubric(grader)  # type: ignore[arg-type]
+    return _judge(_rules(rubric).extract(response), _gold(gold, rubric), rubric)
+
+
+def grade_all(items: Iterable[tuple[str, str, Rubric]]) -> list[Verdict]:
+    """A verdict for each (response, gold, rubric). What needs a worker or a sandbox runs in parallel."""
+    keys = []
+    verdicts: dict[object, Verdict] = {}
+    slow: dict[object, Callable[[], Verdict]] = {}
+    for response, raw_gold, rubric in list(items):  # holding them all keeps the `id` of their tests unique
+        answer, gold = _rules(rubric).extract(response), _gold(raw_gold, rubric)
+        keys.append(key := (answer, gold, _identity(rubric)))
+        if key not in verdicts and key not in slow:
+            try:
+                verdicts[key] = _judge(answer, gold, rubric, quick=True)
+            except _NeedsWorkerError:
+                slow[key] = partial(_judge, answer, gold, rubric)
+    if slow:
+        with ThreadPoolExecutor(usable_cores()) as threads:
+            try:  # an exception makes `map` cancel what has not begun
+                verdicts.update(zip(slow, threads.map(lambda judge: judge(), slow.values()), strict=True))
+            except KeyboardInterrupt:
+                interrupt_workers()
+                raise
+    return [verdicts[key] for key in keys]
+
+
+def same_answer(answer: str, other: str, rubric: Rubric) -> bool | None:
+    """Whether two extracted answers are equal; None if that could not be decided."""
+    if rubric.grader == "code":
+        return answer == other
+    verdict = _judge(answer, other, rubric)
+    if verdict.graded and not verdict.correct and rubric.unit:  # either may leave out the unit's power of ten
+        verdict = _judge(other, answer, rubric)
+    return verdict.correct if verdict.graded else None
+
+
+def as_response(gold: str, rubric: Rubric) -> str:
+    """The response that states `gold` in the format that the grader asks for."""
+    return _rules(rubric).template % _gold(gold, rubric)
+
+
+def _rules(rubric: Rubric) -> _Rules:
+    if rubric.grader not in _RULES:
+        raise SelfcastError(f"unknown grader {rubric.grader!r}: use one of {', '.join(_RULES)}")
+    return _RULES[rubric.grader]
+
+
+def _gold(gold: str | float, rubric: Rubric) -> str:
+    is_source = rubric.grader in ("python-value", "code")
+    return (str(gold) if is_source else str(gold).rpartition("####")[2]).strip()
+
+
+def _identity(rubric: Rubric) -> tuple[object, ...]:
+    return rubric.grader, rubric.tolerance, rubric.margin, rubric.unit, *rubric.choices.items(), id(rubric.tests)
+
+
+def _judge(answer: str | None, gold: str, rubric: Rubric, quick: bool = False) -> Verdict:
+    """If `quick`, raises rather than wait for another process."""
+    if rubric.grader == "code":
+        if rubric.tests is None:
+            raise SelfcastError("the code grader needs the problem's tests, and this problem has none")
+        if quick:
+            raise _NeedsWorkerError
+        return rubric.tests.grade(answer or "")
+    if not answer or not gold:
+        return Verdict(False, answer)
+    try:
+        same = answer == gold or _rules(rubric).compare(answer, gold, rubric, _refuse if quick else asker())
+    except UndecidedError:
+        return Verdict(False, answer, graded=False)
+    return Verdict(same, answer)
+
+
+def _refuse(_: Question) -> bool:
+    raise _NeedsWorkerError

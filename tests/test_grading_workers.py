@@ -1,0 +1,74 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from selfcast import grade
+from selfcast.tasks.grading import pool
+
+ENDLESS = r"\boxed{\sum_{k=1}^{9^{9^{9}}} k^k}"
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def next_worker():
+    assert grade(r"\boxed{\sqrt{4}}", "2").correct
+    return pool._pool.idle[-1].process
+
+
+def test_endless_work_is_ended_from_any_thread_and_is_not_called_wrong(monkeypatch):
+    worker = next_worker()
+    with monkeypatch.context() as patch, ThreadPoolExecutor(1) as threads:
+        patch.setattr(pool, "TIME_LIMIT", 0.3)
+        verdict = threads.submit(grade, ENDLESS, "2").result()
+    assert (verdict.correct, verdict.graded) == (False, False)
+    assert worker.returncode == -signal.SIGKILL
+
+
+def test_a_difference_too_small_to_see_is_not_graded():
+    assert not grade(r"\boxed{10^{10^{10}}+1}", "10^{10^{10}}").graded
+
+
+def test_a_dead_worker_is_replaced():
+    worker = next_worker()
+    worker.kill()
+    worker.wait()
+    assert next_worker() is not worker
+
+
+@linux_only
+def test_a_workers_memory_is_limited():
+    limits = Path(f"/proc/{next_worker().pid}/limits").read_text()
+    assert str(1 << 30) in next(line for line in limits.splitlines() if "data size" in line)
+
+
+def test_model_text_is_never_run(tmp_path):
+    program = f"open({str(tmp_path / 'ran')!r}, 'w')"
+    for answer in (program, f"\\text{{{program}}}", f"\\variable{{{program}}}"):
+        assert not grade(f"\\boxed{{{answer}}}", "x").correct
+    # Even a parser that handed such text to SymPy would not run it.
+    script = (
+        "import sys, sympy; from selfcast.tasks.grading.symbolic import forbid_eval as f; f(); sympy.S(sys.argv[1])"
+    )
+    assert b"not a numeral" in subprocess.run([sys.executable, "-c", script, program], capture_output=True).stderr
+    assert not (tmp_path / "ran").exists()
+
+
+def test_ctrl_c_leaves_no_worker_behind():
+    script = f"""
+from selfcast.tasks.grading import graders, pool
+graders.grade("x+1", "1+x")
+print(pool._pool.idle[0].process.pid, flush=True)
+graders.grade_all([({ENDLESS!r}, "2", graders.Rubric())])
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as parent:
+        worker = int(parent.stdout.readline())
+        time.sleep(0.3)
+        parent.send_signal(signal.SIGINT)
+        assert parent.wait(pool.TIME_LIMIT - 2) == -signal.SIGINT
+    with pytest.raises(ProcessLookupError):
+        os.kill(worker, 0)
