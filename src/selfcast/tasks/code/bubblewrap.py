@@ -16,12 +16,11 @@ from pathlib import Path
 from selfcast.tasks.code import inside
 
 CPU_SECONDS = 120
-OUTPUT_BYTES = 64 * 2**20
 SCRATCH_BYTES = 16 * 2**20
 THREADS = 32
-_LIMITS = {"CPU": CPU_SECONDS, "AS": 4 * 2**30, "STACK": 120 * 2**20, "FSIZE": OUTPUT_BYTES, "NOFILE": 64, "CORE": 0}
+_LIMITS = {"CPU": CPU_SECONDS, "AS": 4 * 2**30, "STACK": 120 * 2**20, "NOFILE": 64, "CORE": 0}
 
-_PYTHON = Path(sys.executable).resolve()
+_PYTHON = Path(getattr(sys, "_base_executable", sys.executable)).resolve()  # not a virtual environment's copy
 _OUR_CODE = "/grader"
 
 

@@ -7,9 +7,6 @@ from selfcast.tasks.code.extraction import fenced
 from selfcast.tasks.code.layout import ANSWER_FORMAT, CodeTask, Row, definition_of, function_name, text
 from selfcast.tasks.code.suites import Assertions, Sources
 
-# HumanEval+'s test of `find_zero` unpacks the root in place of the coefficients, which no right program survives.
-_MISPRINT, _CORRECTION = "_poly(*candidate(*inp), inp)", "abs(_poly(*inp, candidate(*inp)))"
-
 
 def humaneval_task(row: Row) -> CodeTask:
     stub, function, tests = text(row, "prompt"), function_name(row, "entry_point"), text(row, "test")
@@ -17,7 +14,7 @@ def humaneval_task(row: Row) -> CodeTask:
         raise SelfcastError("a coding problem's `test` must define `check(candidate)`")
     body = text(row, "canonical_solution", optional=True)
     reference = stub + body if body else None
-    tests = f"{tests.replace(_MISPRINT, _CORRECTION)}\ncheck({function})"
+    tests = f"{tests}\ncheck({function})"
     suite = Assertions(tests, [function], reference, helpers=_runnable(stub))
     return CodeTask(
         completion_prompt(stub), reference, definition_of(function), lambda code: suite.passes(completed(stub, code))

@@ -8,9 +8,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from pathlib import Path
+from subprocess import DEVNULL
 from typing import IO, Any
 
 from selfcast.errors import SelfcastError
@@ -19,7 +21,10 @@ from selfcast.tasks.code.inside.channel import framed, read_message
 from selfcast.tasks.code.seccomp import MACHINES, syscall_filter
 
 WALL_FACTOR = 5  # wall time allowed per second of CPU time, so that a busy machine fails no program
-_START_SECONDS = 60
+OUTPUT_BYTES = 64 * 2**20
+_START_SECONDS = 12.0
+
+Stream = IO[bytes] | int
 
 
 class CannotGrade(Exception):
@@ -37,64 +42,72 @@ class Sandbox:
 
     def ask(self, message: bytes | None, seconds: float) -> bytes:
         """Send the message, if any, and wait for the next one, which may take `seconds` of CPU time."""
+        with self._within(seconds) as channel:
+            if message is not None:
+                channel().sendall(framed(message), socket.MSG_NOSIGNAL)
+            return read_message(lambda size: channel().recv(size))
+
+    def output(self, seconds: float) -> bytes:
+        """All that the process writes from now on, if it then exits normally."""
+        written = bytearray()
+        with self._within(seconds) as channel:
+            while len(written) <= OUTPUT_BYTES and (chunk := channel().recv(2**18)):
+                written += chunk
+            if len(written) > OUTPUT_BYTES or self._process.wait(channel().gettimeout()):
+                raise Ended
+        return bytes(written)
+
+    @contextmanager
+    def _within(self, seconds: float) -> Iterator[Callable[[], socket.socket]]:
+        """Gives the channel anew for each use, with the time that is left: trickling bytes earns no more."""
         deadline = min(time.monotonic() + WALL_FACTOR * seconds, self._last_moment)
 
-        def in_time() -> socket.socket:
+        def channel() -> socket.socket:
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError
             self._channel.settimeout(left)
             return self._channel
 
         try:
-            if message is not None:
-                in_time().sendall(framed(message), socket.MSG_NOSIGNAL)
-            return read_message(lambda size: in_time().recv(size))
-        except (OSError, EOFError) as error:
-            raise Ended from error
-
-    def wait(self, seconds: float) -> None:
-        """Returns only if the process exits normally, and in time."""
-        try:
-            if self._process.wait(WALL_FACTOR * seconds):
-                raise Ended
-        except subprocess.TimeoutExpired as error:
+            yield channel
+        except (OSError, EOFError, subprocess.TimeoutExpired) as error:
             raise Ended from error
 
 
 @contextmanager
-def sandbox(job: str, streams: dict[str, IO[bytes]] | None = None, **arguments: Any) -> Iterator[Sandbox]:
+def sandbox(job: str, stdin: Stream = DEVNULL, stderr: Stream = DEVNULL, **arguments: Any) -> Iterator[Sandbox]:
     """Start `job`, which is a function of the `inside` package. On leaving, nothing of it is left running."""
     with ExitStack() as stack:
         try:
             channel, far_end = socket.socketpair()
             stack.enter_context(channel)
-            with far_end, _file(syscall_filter(platform.machine())) as seccomp:
+            with far_end, _read_only(syscall_filter(platform.machine())) as seccomp:
                 descriptors = far_end.fileno(), seccomp.fileno()
-                stdio: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
                 process = subprocess.Popen(
                     bubblewrap.command(*descriptors),
                     env=bubblewrap.environment(),
                     pass_fds=descriptors,
-                    **stdio | (streams or {}),
+                    stdin=stdin,
+                    stdout=DEVNULL,
+                    stderr=stderr,
                 )
             stack.callback(process.wait)
             stack.callback(process.kill)
             started = Sandbox(process, channel)
-            started.ask(None, _START_SECONDS / WALL_FACTOR)  # no untrusted code has run yet, so a failure is ours
+            started.ask(None, _START_SECONDS)  # no untrusted code has run yet, so a failure is ours
             channel.sendall(framed(pickle.dumps((job, arguments))))
         except (OSError, Ended) as error:
             raise CannotGrade(f"the sandbox did not start: {error}") from error
         yield started
 
 
-def run_script(sources: list[str], stdin: str, seconds: float, stderr: IO[bytes] | None = None) -> str:
+def run_script(sources: list[str], stdin: str, seconds: float, stderr: Stream = DEVNULL) -> str:
     """What the sources print when run one after the other as the main module."""
-    with _file(stdin.encode(errors="replace")) as given, _file(b"") as printed:
-        streams = {"stdin": given, "stdout": printed} | ({"stderr": stderr} if stderr else {})
-        with sandbox("program.run_script", streams, sources=sources, seconds=seconds) as script:
-            script.wait(seconds)
-        printed.seek(0)
-        return printed.read().decode(errors="replace")
+    with (
+        _read_only(stdin.encode(errors="replace")) as given,
+        sandbox("program.run_script", given, stderr, sources=sources, seconds=seconds) as script,
+    ):
+        return script.output(seconds).decode(errors="replace")
 
 
 @cache
@@ -106,7 +119,7 @@ def require_sandbox() -> None:
             "grading code needs the bubblewrap sandbox, and `bwrap` is not on the PATH: install it with "
             "`sudo apt install bubblewrap`, `sudo dnf install bubblewrap` or `conda install -c conda-forge bubblewrap`"
         )
-    with _file(b"") as complaints:
+    with tempfile.TemporaryFile() as complaints:
         try:
             run_script(["import numpy"], "", _START_SECONDS, complaints)
         except (CannotGrade, Ended) as error:
@@ -119,8 +132,10 @@ def require_sandbox() -> None:
 
 
 @contextmanager
-def _file(content: bytes) -> Iterator[IO[bytes]]:
+def _read_only(content: bytes) -> Iterator[IO[bytes]]:
+    """A real file, as contest programs ask for the size of their input, but not one that they could grow."""
     with tempfile.TemporaryFile() as file:
         file.write(content)
-        file.seek(0)
-        yield file
+        file.flush()
+        with Path(f"/proc/self/fd/{file.fileno()}").open("rb") as reopened:
+            yield reopened

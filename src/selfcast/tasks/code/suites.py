@@ -15,6 +15,14 @@ CALL_SECONDS = 10.0  # of CPU time
 _JUDGE_SECONDS = 60.0
 _OUTCOMES = (PASSED, FAILED, CRASHED)
 
+# Faults in the test scripts that EvalPlus publishes.
+_CORRECTIONS = {
+    # The root is unpacked in place of the coefficients, which no right `find_zero` survives.
+    "_poly(*candidate(*inp), inp)": "abs(_poly(*inp, candidate(*inp)))",
+    # By broadcasting, an empty list is close to every number.
+    "assert np.allclose(out, exp,": "assert np.shape(out) == np.shape(exp) and np.allclose(out, exp,",
+}
+
 Sources = list[str]  # a program, after whatever is run ahead of it in the same module
 
 
@@ -59,7 +67,10 @@ class Assertions:
         return self.reference is not None and self._outcome([self.reference]) == CRASHED
 
     def _outcome(self, sources: Sources) -> bytes:
-        job = {"helpers": self.helpers, "tests": self.tests, "program_names": self.program_names}
+        tests = self.tests
+        for fault, correction in _CORRECTIONS.items():
+            tests = tests.replace(fault, correction)
+        job = {"helpers": self.helpers, "tests": tests, "program_names": self.program_names}
         return _judged(sources, CALL_SECONDS, "judge.run_asserts", job)
 
 

@@ -34,11 +34,11 @@ class Channel:
     """The sandbox's end."""
 
     def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+        self.descriptor = descriptor
 
     def send(self, message: bytes) -> None:
-        with open(self._descriptor, "wb", closefd=False) as stream:
+        with open(self.descriptor, "wb", closefd=False) as stream:
             stream.write(framed(message))
 
     def receive(self) -> bytes:
-        return read_message(lambda size: os.read(self._descriptor, size))
+        return read_message(lambda size: os.read(self.descriptor, size))

@@ -1,5 +1,6 @@
 """The program's side. It is told inputs and gives outputs; it never holds an expected value or a verdict."""
 
+import os
 import pickle
 import signal
 import sys
@@ -11,6 +12,7 @@ from selfcast.tasks.code.inside.values import describe_result, dump, load
 
 
 def run_script(channel: Channel, sources: list[str], seconds: float) -> None:
+    os.dup2(channel.descriptor, sys.stdout.fileno())
     _allow(seconds)
     _execute(sources, "__main__")
 
