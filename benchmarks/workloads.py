@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from selfcast.tasks import arithmetic
+from selfcast.tasks.data import arithmetic
 from selfcast.training.progress import Progress
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

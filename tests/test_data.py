@@ -6,8 +6,8 @@ import pytest
 from tiny import write_jsonl
 
 from selfcast import Config, SelfcastError
-from selfcast.tasks import arithmetic
-from selfcast.tasks.splits import load_splits
+from selfcast.tasks.data import arithmetic
+from selfcast.tasks.data.splits import load_splits
 from selfcast.training.progress import Progress
 
 

@@ -1,7 +1,8 @@
 import pytest
 from tiny import BOS, EOS, TURN_END, make_model
 
-from selfcast import Config, SelfcastError
+from selfcast import Config, Rubric, SelfcastError
+from selfcast.config.schema import PromptConfig
 from selfcast.models.description import describe_model
 from selfcast.tasks.problem import Problem
 from selfcast.tasks.prompts import Prompter
@@ -11,7 +12,7 @@ PROBLEM = Problem("Is {max_length} \\1 a set?", "no", "test")
 
 def make_prompter(folder, **prompt):
     model = describe_model(folder)
-    return Prompter(model.tokenizer, model.end_tokens, Config(model=folder, data="d", prompt=prompt))
+    return Prompter(model.tokenizer, model.end_tokens, PromptConfig(**prompt))
 
 
 @pytest.mark.parametrize("chat", [True, False])
@@ -46,9 +47,9 @@ def test_chat_settings_without_a_template_are_refused(tmp_path, prompt):
 def test_the_box_is_asked_for_once(llama):
     prompter = make_prompter(llama)
     for text in ("Add.", "Add, and use \\boxed{}."):
-        assert prompter.solution_text(Problem(text, "1", "test")).count("\\boxed") == 1
+        assert prompter.solution_text(Problem(text, "1", "test", rubric=Rubric())).count("\\boxed") == 1
 
 
 def test_the_forecast_prompt_has_the_problem_and_the_limit(llama):
-    text = make_prompter(llama).forecast_text(PROBLEM)
+    text = make_prompter(llama).forecast_text(PROBLEM, Config(model="m", data="d"))
     assert PROBLEM.text in text and "1 to 512" in text and text.endswith("assistant:<meta>\n")

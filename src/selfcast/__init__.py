@@ -7,23 +7,34 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from selfcast.config.schema import Config as Config
     from selfcast.errors import SelfcastError as SelfcastError
+    from selfcast.evaluation.api import evaluate as evaluate
+    from selfcast.evaluation.api import regrade as regrade
+    from selfcast.evaluation.files import check_data as check_data
+    from selfcast.evaluation.results import compare as compare
     from selfcast.method.forecast import Forecast as Forecast
     from selfcast.method.forecast import parse_forecast as parse_forecast
     from selfcast.method.forecast_reward import Solution as Solution
     from selfcast.method.forecast_reward import score_forecast as score_forecast
     from selfcast.tasks.grading.graders import grade as grade
+    from selfcast.tasks.grading.verdict import Rubric as Rubric
     from selfcast.training.api import train as train
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
 
 # Imported on first use, so that `import selfcast` and `selfcast --help` stay instant.
 _HOMES = {
     "Config": "config.schema",
     "Forecast": "method.forecast",
+    "Rubric": "tasks.grading.verdict",
     "SelfcastError": "errors",
     "Solution": "method.forecast_reward",
+    "check_data": "evaluation.files",
+    "compare": "evaluation.results",
+    "evaluate": "evaluation.api",
     "grade": "tasks.grading.graders",
     "parse_forecast": "method.forecast",
+    "regrade": "evaluation.api",
     "score_forecast": "method.forecast_reward",
     "train": "training.api",
 }

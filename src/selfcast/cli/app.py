@@ -9,9 +9,12 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from selfcast.cli.options import AnswerColumn, AsJson, Assignments, DecimalComma, GraderName, ProblemColumn, as_settings
 from selfcast.errors import SelfcastError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+data_app = typer.Typer(no_args_is_help=True, help="Work with data sets.")
+app.add_typer(data_app, name="data")
 
 
 @app.callback()
@@ -23,7 +26,7 @@ def _about() -> None:
 def train(
     config: Annotated[Path | None, Argument(help="A TOML file of settings. Flags override it.")] = None,
     model: Annotated[str | None, Option(help="A hub name or a folder.")] = None,
-    data: Annotated[str | None, Option(help="A file of problems and answers, or 'arithmetic'.")] = None,
+    data: Annotated[str | None, Option(help="A file, folder, hub data set or benchmark, or 'arithmetic'.")] = None,
     method: Annotated[str | None, Option(help="grpo, dapo or mapr (the default).")] = None,
     steps: Annotated[int | None, Option(help="Training steps in all.")] = None,
     problems_per_step: Annotated[int | None, Option(help="Problems in a step.")] = None,
@@ -32,26 +35,126 @@ def train(
     lr: Annotated[float | None, Option(help="The learning rate.")] = None,
     seed: Annotated[int | None, Option(help="Fixes the order of problems and all sampling.")] = None,
     out: Annotated[str | None, Option(help="The run folder. An existing run is resumed.")] = None,
-    assignments: Annotated[
-        list[str] | None, Option("--set", metavar="SECTION.KEY=VALUE", help="Any other setting; repeatable.")
-    ] = None,
+    grader: GraderName = None,
+    problem_column: ProblemColumn = None,
+    answer_column: AnswerColumn = None,
+    decimal_comma: DecimalComma = None,
+    assignments: Assignments = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the resolved config and both prompts.")] = False,
 ) -> None:
     """Train a model, or resume a run."""
-    flags = {name: value for name, value in locals().items() if value is not None}
+    settings = as_settings(assignments, locals(), "config", "dry_run")
     from selfcast.cli.training_display import show_training
-    from selfcast.config.loading import load_config, parse_assignments
-    from selfcast.config.schema import Config
+    from selfcast.config.loading import load_config
     from selfcast.training import api
 
-    overrides = parse_assignments(assignments or []) | {
-        name: flags[name] for name in flags.keys() & Config.model_fields
-    }
-    resolved = load_config(config or {}, overrides)
+    resolved = load_config(config or {}, settings)
     if dry_run:
         print(api.dry_run(resolved))
     else:
         show_training(resolved)
+
+
+@app.command("eval")
+def evaluate(
+    model: Annotated[str, Argument(help="A hub name or a folder.")],
+    data: Annotated[list[str], Option(help="A benchmark, a suite, BENCHMARK=PATH, or as for train; repeatable.")],
+    out: Annotated[str, Option(help="The evaluation's folder. An unfinished one is resumed.")],
+    samples: Annotated[int | None, Option(help="Responses per problem (1).")] = None,
+    temperature: Annotated[float | None, Option(help="0 is greedy (0.6).")] = None,
+    max_new_tokens: Annotated[int | None, Option(help="The limit on a response (16384).")] = None,
+    limit: Annotated[int | None, Option(help="Only the first so many problems of each data set.")] = None,
+    seed: Annotated[int | None, Option(help="Fixes all sampling.")] = None,
+    grader: GraderName = None,
+    problem_column: ProblemColumn = None,
+    answer_column: AnswerColumn = None,
+    decimal_comma: DecimalComma = None,
+    assignments: Assignments = None,
+    as_json: AsJson = False,
+) -> None:
+    """Evaluate a model on benchmarks or your own problems."""
+    settings = as_settings(assignments, locals(), "as_json")
+    from selfcast.cli.evaluation_display import results_text, show, shown_progress
+    from selfcast.evaluation import api
+
+    with shown_progress() as on_progress:
+        results = api.evaluate(on_progress=on_progress, **settings)
+    show(results, as_json, results_text)
+
+
+@app.command()
+def regrade(
+    out: Annotated[str, Argument(metavar="FOLDER", help="An evaluation's folder.")],
+    grader: GraderName = None,
+    assignments: Assignments = None,
+    as_json: AsJson = False,
+) -> None:
+    """Grade an evaluation's saved responses again, without sampling."""
+    settings = as_settings(assignments, locals(), "as_json")
+    from selfcast.cli.evaluation_display import results_text, show, shown_progress
+    from selfcast.evaluation import api
+
+    with shown_progress() as on_progress:
+        results = api.regrade(on_progress=on_progress, **settings)
+    show(results, as_json, results_text)
+
+
+@app.command()
+def compare(first: Path, second: Path, as_json: AsJson = False) -> None:
+    """Compare two evaluations' folders, problem by problem."""
+    from selfcast.cli.evaluation_display import comparison_text, show, shown_progress
+    from selfcast.evaluation import results
+
+    with shown_progress():
+        comparison = results.compare(first, second)
+    show(comparison, as_json, comparison_text)
+
+
+@app.command()
+def grade(
+    file: Annotated[Path, Argument(help="Rows with a gold answer and a response.")],
+    grader: GraderName = None,
+    tolerance: Annotated[float | None, Option(min=0, max=1, help="Relative, for the number grader.")] = None,
+    gold_column: Annotated[str | None, Option(help="The column that holds the gold answer.")] = None,
+    response_column: Annotated[str | None, Option(help="The column that holds the response.")] = None,
+    decimal_comma: DecimalComma = None,
+    as_json: AsJson = False,
+) -> None:
+    """Grade a file of responses."""
+    from selfcast.cli.evaluation_display import show_verdicts
+    from selfcast.config.loading import validate
+    from selfcast.config.schema import RewardConfig
+    from selfcast.evaluation.files import grade_file
+    from selfcast.tasks.grading.verdict import Rubric
+
+    known = validate(RewardConfig, {"grader": grader}).grader or ("math" if tolerance is None else "number")
+    if tolerance is not None and known != "number":
+        raise SelfcastError("--tolerance is for --grader number")
+    show_verdicts(grade_file(file, Rubric(known, tolerance), gold_column, response_column, decimal_comma), as_json)
+
+
+@data_app.command()
+def check(
+    data: Annotated[str, Argument(help="As for train.")],
+    against: Annotated[list[str] | None, Option(help="An evaluation set or suite to look for; repeatable.")] = None,
+    model: Annotated[str | None, Option(help="Count tokens with this model's tokenizer, not by estimate.")] = None,
+    grader: GraderName = None,
+    problem_column: ProblemColumn = None,
+    answer_column: AnswerColumn = None,
+    decimal_comma: DecimalComma = None,
+    assignments: Assignments = None,
+    as_json: AsJson = False,
+) -> None:
+    """Report the rows that training would leave out."""
+    settings = as_settings(assignments, locals(), "as_json")
+    from selfcast.cli.evaluation_display import check_text, show, shown_progress
+    from selfcast.evaluation.files import check_data
+
+    with shown_progress():
+        result = check_data(**settings)
+    show(result, as_json, check_text)
+    if not result["problems"]:
+        raise SelfcastError(f"{data} has no usable rows")
 
 
 def main() -> None:
@@ -59,6 +162,7 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a prompt may not fit the terminal's encoding
     try:

@@ -5,17 +5,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import tomli_w
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from selfcast.config.presets import Settings, merge, method_preset, without
-from selfcast.config.schema import Config
+from selfcast.config.schema import Config, Section
 from selfcast.errors import SelfcastError, explained
 
 ConfigSource = Config | Mapping[str, Any] | str | Path
+AnySection = TypeVar("AnySection", bound=Section)
 
 
 def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
@@ -31,10 +32,14 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
     if "method" in settings and overrides.get("method", settings["method"]) != settings["method"]:
         # A resolved config spells out its own method's switches, which must not outlast the method.
         settings = without(settings, method_preset(settings))
+    return validate(Config, merge(settings, overrides))
+
+
+def validate(kind: type[AnySection], settings: Mapping[str, Any]) -> AnySection:
     try:
-        return Config.model_validate(merge(settings, overrides))
+        return kind.model_validate(settings)
     except ValidationError as error:
-        raise SelfcastError("; ".join(map(_describe, error.errors()))) from None
+        raise SelfcastError("; ".join(_describe(kind, details) for details in error.errors())) from None
 
 
 def parse_assignments(assignments: Iterable[str]) -> Settings:
@@ -67,12 +72,12 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield f"{prefix}{key}", value
 
 
-def _describe(error: ErrorDetails) -> str:
+def _describe(kind: type[Section], error: ErrorDetails) -> str:
     key = ".".join(map(str, error["loc"]))
     if error["type"] == "missing":
         return f"{key} is not set: pass --{key} or put it in the config"
     if error["type"] == "extra_forbidden":
-        known = [name for name, _ in flatten(Config(model="-", data="-").model_dump())]
+        known = [name for name, _ in flatten(kind.model_construct(model="", data="").model_dump(warnings=False))]
         same_name = [name for name in known if name.split(".")[-1] == error["loc"][-1]]
         close = same_name or get_close_matches(key, known, n=1)
         return f"unknown setting {key}" + (f" (did you mean {' or '.join(close)}?)" if close else "")

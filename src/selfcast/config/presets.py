@@ -11,7 +11,6 @@ METHODS: dict[str, Settings] = {
     "mapr": {"forecast": {"enabled": True, "notion_rule": "count"}, "dynamic_sampling": {"enabled": False}},
 }
 DEFAULT_METHOD = "mapr"
-ARITHMETIC = "arithmetic"
 
 
 def merge(*layers: Mapping[str, Any]) -> Settings:
@@ -37,8 +36,3 @@ def without(settings: Mapping[str, Any], preset: Mapping[str, Any]) -> Settings:
 
 def method_preset(settings: Mapping[str, Any]) -> Settings:
     return METHODS.get(str(settings.get("method", DEFAULT_METHOD)), {})
-
-
-def with_presets(settings: Mapping[str, Any]) -> Settings:
-    task = {"reward": {"grader": "last-number"}} if settings.get("data") == ARITHMETIC else {}
-    return merge(method_preset(settings), task, settings)

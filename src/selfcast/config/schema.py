@@ -21,7 +21,7 @@ from pydantic import (
     model_validator,
 )
 
-from selfcast.config.presets import DEFAULT_METHOD, METHODS, with_presets
+from selfcast.config.presets import DEFAULT_METHOD, METHODS, merge, method_preset
 
 
 def _has_problem(template: str) -> str:
@@ -47,9 +47,17 @@ class Section(BaseModel):
 
 class DatasetConfig(Section):
     problem_column: str | None = None
-    """The column that holds the problem. Unset: found by its name."""
+    """The column that holds the problem; dots reach inside one. Unset: found by its name."""
     answer_column: str | None = None
     """The column that holds the answer. Unset: found by its name."""
+    subset: str | None = None
+    """A hub data set's configuration."""
+    split: str | None = None
+    """The split of a hub data set or a folder to train on. Unset: `train`."""
+    eval_split: str | None = None
+    """The split to evaluate on. Unset: `test`, or else `validation`."""
+    decimal_comma: bool | None = None
+    """Whether the answer `2,5` means 2.5. Unset: no, but a table with semicolons has to say."""
     seed: NonNegativeInt = 0
     """Generates `arithmetic` and picks the held-out problems, so that runs with different seeds share them."""
 
@@ -77,8 +85,8 @@ class SamplingConfig(Section):
 
 
 class RewardConfig(Section):
-    grader: Literal["math", "last-number"] = "math"
-    """How an answer is found and compared. `arithmetic` defaults to `last-number`."""
+    grader: Grader | None = None
+    """How an answer is found and compared. Unset: the one that suits the data, usually `math`."""
     function: str | None = None
     """Your own reward in place of the grader, as `file.py:name` or `module:name`."""
     correct_at: float = 1.0
@@ -199,7 +207,7 @@ class Config(Section):
     model: Location
     """A Hugging Face causal language model: a hub name or a folder."""
     data: Location
-    """A file of problems and answers, or `arithmetic`."""
+    """A file, a folder, a hub data set, a benchmark's name, or `arithmetic`."""
     method: str = DEFAULT_METHOD
     """A preset over the settings below: `grpo`, `dapo` or `mapr`."""
     steps: PositiveInt = 100
@@ -248,7 +256,7 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _apply_presets(cls, settings: Any) -> Any:
-        return with_presets(settings) if isinstance(settings, Mapping) else settings
+        return merge(method_preset(settings), settings) if isinstance(settings, Mapping) else settings
 
     @field_validator("method")
     @classmethod
@@ -262,3 +270,42 @@ class Config(Section):
         if self.reward.overlong_tokens > self.max_new_tokens:
             raise ValueError("reward.overlong_tokens cannot exceed max_new_tokens")
         return self
+
+
+class EvaluationConfig(Section):
+    """The settings of `selfcast eval`."""
+
+    model: Location
+    """A hub name or a folder."""
+    data: Annotated[list[Location], Field(min_length=1)]
+    """Files, folders, hub data sets, benchmarks and suites. `NAME=PATH` puts a local copy in a benchmark's place."""
+    out: Location
+    """The evaluation's folder."""
+    samples: PositiveInt = 1
+    """Responses per problem."""
+    temperature: NonNegativeFloat = 0.6
+    """0 is greedy."""
+    top_p: Share = 1.0
+    """Nucleus sampling."""
+    max_new_tokens: PositiveInt = 16384
+    """The limit on a response, or less where the model's context ends sooner."""
+    limit: PositiveInt | None = None
+    """Take only the first so many problems of each data set."""
+    seed: NonNegativeInt = 0
+    """Fixes all sampling."""
+
+    dataset: DatasetConfig = DatasetConfig()
+    prompt: PromptConfig = PromptConfig()
+    reward: RewardConfig = RewardConfig()
+    compute: ComputeConfig = ComputeConfig()
+
+
+class DataCheckConfig(Section):
+    """The settings of `selfcast data check`."""
+
+    data: Location
+    against: list[Location] = []
+    model: Location | None = None
+    dataset: DatasetConfig = DatasetConfig()
+    prompt: PromptConfig = PromptConfig()
+    reward: RewardConfig = RewardConfig()

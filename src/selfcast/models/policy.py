@@ -40,13 +40,15 @@ def hidden_states(model: PreTrainedModel, tokens: Tensor, positions: Tensor, att
 
 
 class Policy:
-    def __init__(self, description: ModelDescription, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, description: ModelDescription, device: torch.device, dtype: torch.dtype, trainable: bool = True
+    ) -> None:
         self.description, self.device, self.dtype = description, device, dtype
         reason = why_not_tuned(description.config)
         if reason:
             log.warning(f"{description.name} runs on the general path, which is slower, because {reason}.")
         self.tuned = reason is None
-        self.model = _load_weights(description, self.tuned).to(device)
+        self.model = _load_weights(description, self.tuned, torch.float32 if trainable else dtype).to(device)
         self.model.generation_config = GenerationConfig()  # the checkpoint's sampling settings must not leak in
         self.vocabulary = len(self.model.get_output_embeddings().weight)
         self.geometry = Geometry.of(description.config)
@@ -85,11 +87,11 @@ class Policy:
         self.description.tokenizer.save_pretrained(folder)
 
 
-def _load_weights(description: ModelDescription, tuned: bool) -> PreTrainedModel:
+def _load_weights(description: ModelDescription, tuned: bool, dtype: torch.dtype) -> PreTrainedModel:
     with explained(f"cannot load the weights of {description.name}", Exception):
         model, report = AutoModelForCausalLM.from_pretrained(
             description.name,
-            dtype=torch.float32,
+            dtype=dtype,
             attn_implementation="selfcast" if tuned else None,
             trust_remote_code=False,
             output_loading_info=True,

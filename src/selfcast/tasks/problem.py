@@ -1,21 +1,30 @@
 """A problem to solve."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from selfcast.tasks.grading.verdict import Rubric
+
 Message = dict[str, str]
+_PIECE = re.compile(r"\w+|\S")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Problem:
     text: str
     answer: str
     source: str  # where it came from, for messages and records
     history: tuple[Message, ...] | None = None  # for a problem given as chat messages, those before the last
     columns: Mapping[str, Any] = field(default_factory=dict)  # its whole row, for reward functions
+    rubric: Rubric | None = None  # None if the user's own function judges it
+
+    @property
+    def whole_text(self) -> str:
+        return "\n".join([*(message["content"] for message in self.history or ()), self.text])
 
     @property
     def key(self) -> str:
-        """Equal for problems that ask the same."""
-        return " ".join(" ".join([*(message["content"] for message in self.history or ()), self.text]).split())
+        """Equal for problems that differ only in spacing."""
+        return " ".join(_PIECE.findall(self.whole_text))

@@ -1,15 +1,14 @@
 """From a problem to the token ids of its two prompts."""
 
-import re
 from collections.abc import Set
 from typing import Any
 
-from selfcast.config.schema import Config
+from selfcast.config.schema import Config, PromptConfig
 from selfcast.errors import SelfcastError, explained
 from selfcast.method.forecast import OPENING
+from selfcast.tasks.grading.graders import ANSWER_FORMAT
 from selfcast.tasks.problem import Message, Problem
 
-BOXED_PROMPT = "{problem}\n\nReason step by step, and put the final answer in \\boxed{}."
 # The problem comes last, so that all forecast prompts share the instructions and they are computed once.
 FORECAST_PROMPT = """\
 Do not solve the problem below: forecast your own attempts at it. Reason between <meta> and </meta>, then give a JSON \
@@ -19,31 +18,40 @@ object with "pass_rate" (right answers out of eight, 0 to 8), "solution_length" 
 Problem: {problem}"""
 
 
+def forecast_opening(config: Config) -> str:
+    """The start of a forecast, which the prompt writes for the model."""
+    return f"{OPENING}\n" if config.forecast.format == "guided" else ""
+
+
 class Prompter:
-    def __init__(self, tokenizer: Any, end_tokens: Set[int], config: Config) -> None:
-        self._tokenizer, self._config = tokenizer, config
-        if config.prompt.chat and not tokenizer.chat_template:
-            raise SelfcastError(f"prompt.chat is true, but {config.model} has no chat template")
-        turn_end = self._turn_end() if tokenizer.chat_template and config.prompt.chat is not False else set()
+    def __init__(self, tokenizer: Any, end_tokens: Set[int], config: PromptConfig) -> None:
+        self._tokenizer, self._config, self._model = tokenizer, config, tokenizer.name_or_path
+        if config.chat and not tokenizer.chat_template:
+            raise SelfcastError(f"prompt.chat is true, but {self._model} has no chat template")
+        turn_end = self._turn_end() if tokenizer.chat_template and config.chat is not False else set()
         # Base models often ship a chat template whose end of turn they were never taught to write.
         taught = bool(tokenizer.chat_template) and turn_end <= end_tokens
-        self.chat = taught if config.prompt.chat is None else config.prompt.chat
+        self.chat = taught if config.chat is None else config.chat
         self.end_tokens = frozenset({*end_tokens, *turn_end} if self.chat else end_tokens)
         if not self.end_tokens:
-            raise SelfcastError(f"{config.model} names no end token, so its responses could never end")
+            raise SelfcastError(f"{self._model} names no end token, so its responses could never end")
         own_end = (turn_end if self.chat else set()) or {tokenizer.eos_token_id} & self.end_tokens or self.end_tokens
         self.end_token = min(own_end)  # the one to write when the program ends a response
-        if config.prompt.template_options and not self.chat:
+        if config.template_options and not self.chat:
             raise SelfcastError("prompt.template_options is set, but no chat template is in use: set prompt.chat=true")
-        self.forecast_opening = f"{OPENING}\n" if config.forecast.format == "guided" else ""
 
     def solution_text(self, problem: Problem) -> str:
-        reward = self._config.reward
-        wants_box = reward.function is None and reward.grader == "math" and "\\boxed" not in problem.key
-        return self._render(problem, self._config.prompt.solution or (BOXED_PROMPT if wants_box else "{problem}"))
+        wanted = ANSWER_FORMAT[problem.rubric.grader] if problem.rubric else ""
+        asks_already = "\\boxed" in wanted and "\\boxed" in problem.whole_text
+        usual = f"{{problem}}\n\n{wanted}" if wanted and not asks_already else "{problem}"
+        return self._render(problem, self._config.solution or usual)
 
-    def forecast_text(self, problem: Problem) -> str:
-        return self._render(problem, self._config.prompt.forecast or FORECAST_PROMPT) + self.forecast_opening
+    def solution_prompt(self, problem: Problem) -> list[int]:
+        return self.encode_prompt(self.solution_text(problem))
+
+    def forecast_text(self, problem: Problem, config: Config) -> str:
+        template = (self._config.forecast or FORECAST_PROMPT).replace("{max_length}", str(config.max_new_tokens))
+        return self._render(problem, template) + forecast_opening(config)
 
     def encode_prompt(self, text: str) -> list[int]:
         """A chat template writes its own BOS token."""
@@ -69,22 +77,21 @@ class Prompter:
         )
 
     def _render(self, problem: Problem, template: str) -> str:
-        values = {"problem": problem.text, "max_length": str(self._config.max_new_tokens)}
-        content = re.sub(r"\{(problem|max_length)\}", lambda name: values[name[1]], template)
+        content = template.replace("{problem}", problem.text)
         messages = [*(problem.history or ()), {"role": "user", "content": content}]
-        if self._config.prompt.system is not None and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": self._config.prompt.system})
+        if self._config.system is not None and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self._config.system})
         if self.chat:
             return self._apply_template(messages, add_generation_prompt=True)
         return "\n\n".join(message["content"] for message in messages) + "\n"
 
     def _apply_template(self, messages: list[Message], add_generation_prompt: bool) -> str:
-        with explained(f"the chat template of {self._config.model} failed", Exception):
+        with explained(f"the chat template of {self._model} failed", Exception):
             return self._tokenizer.apply_chat_template(
                 messages,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
-                **self._config.prompt.template_options,
+                **self._config.template_options,
             )
 
     def _turn_end(self) -> set[int]:

@@ -11,7 +11,8 @@ from typing import Any
 
 from selfcast.config.schema import RewardConfig
 from selfcast.errors import SelfcastError, explained
-from selfcast.tasks.grading.graders import grade
+from selfcast.tasks.grading.graders import grade_all
+from selfcast.tasks.grading.verdict import Rubric
 from selfcast.tasks.problem import Problem
 
 _LARGEST_REWARD = 1e30
@@ -41,7 +42,7 @@ def make_judge(config: RewardConfig, function: RewardFunction | None = None) -> 
     if function is None and config.function:
         function = _import_function(config.function)
     if function is None:
-        return lambda attempts: [_grade(attempt, config.grader) for attempt in attempts]
+        return _grade
     call = _adapt(function)
 
     def judge(attempts: Sequence[Attempt]) -> list[Judgement]:
@@ -57,11 +58,12 @@ def make_judge(config: RewardConfig, function: RewardFunction | None = None) -> 
     return judge
 
 
-def _grade(attempt: Attempt, grader: str) -> Judgement:
-    if attempt.cut_off:
-        return Judgement(0.0, False)
-    verdict = grade(attempt.text, attempt.problem.answer, grader)
-    return Judgement(float(verdict.correct) if verdict.graded else None, verdict.correct, verdict.answer)
+def _grade(attempts: Sequence[Attempt]) -> list[Judgement]:
+    """A response that was cut off is wrong, whatever it has said so far."""
+    ended = (attempt for attempt in attempts if not attempt.cut_off)
+    verdicts = grade_all((one.text, one.problem.answer, one.problem.rubric or Rubric()) for one in ended)
+    judged = (Judgement(float(one.correct) if one.graded else None, one.correct, one.answer) for one in verdicts)
+    return [Judgement(0.0, False) if attempt.cut_off else next(judged) for attempt in attempts]
 
 
 def _adapt(function: RewardFunction) -> Callable[[Sequence[Attempt]], Any]:

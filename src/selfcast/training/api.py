@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from selfcast.config.loading import ConfigSource, load_config, to_toml
 from selfcast.runs.folder import Metrics, RunFolder
+from selfcast.tasks.data.splits import load_splits
 from selfcast.tasks.rewards import Judge, RewardFunction, make_judge
-from selfcast.tasks.splits import load_splits
 
 if TYPE_CHECKING:  # torch takes seconds to import, so it waits until the config and the data have passed
     from selfcast.training.setup import Setup
@@ -51,7 +51,7 @@ def dry_run(config: ConfigSource) -> str:
             to_toml(setup.config),
             f"# {setup.overview()}\n# Run folder: {setup.config.folder}\n",
             f"--- solution prompt ---\n{prompter.solution_text(problem)}",
-            f"--- forecast prompt{unused} ---\n{prompter.forecast_text(problem)}",
+            f"--- forecast prompt{unused} ---\n{prompter.forecast_text(problem, setup.config)}",
         ]
     )
 

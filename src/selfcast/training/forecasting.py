@@ -7,6 +7,7 @@ from selfcast.method.forecast import CLOSING, forecast_schema, parse_forecast
 from selfcast.method.forecast_reward import Outcome, Solution, Weights
 from selfcast.models.distribution import Distribution
 from selfcast.sampling.protocol import Completion, Form, Request, Sampler
+from selfcast.tasks.prompts import forecast_opening
 from selfcast.training.groups import Forecasts, Group
 from selfcast.training.setup import Setup, forecast_budget
 
@@ -24,7 +25,9 @@ class Forecaster:
         schema = forecast_schema(config.max_new_tokens, config.forecast.max_notions)
         guided = config.forecast.format == "guided"
         form = Form(config.reasoning_tokens, CLOSING, schema, self._prompter.end_token) if guided else None
-        prompts = [self._prompter.encode_prompt(self._prompter.forecast_text(group.problem)) for group in groups]
+        prompts = [
+            self._prompter.encode_prompt(self._prompter.forecast_text(group.problem, config)) for group in groups
+        ]
         requests = [
             Request(
                 prompt,
@@ -45,7 +48,7 @@ class Forecaster:
             text = expert_text(forecasts.scored, forecasts.outcome, settings.min_notion_reward, settings.numbers_alone)
             if text:
                 context, cloned = (
-                    prompter.encode_continuation(part.removeprefix(prompter.forecast_opening)) for part in text[:2]
+                    prompter.encode_continuation(part.removeprefix(forecast_opening(self._config))) for part in text[:2]
                 )
                 cloned += [prompter.end_token] if text.complete else []
                 if len(context) + len(cloned) <= forecast_budget(self._config):
@@ -65,7 +68,7 @@ class Forecaster:
         weights = Weights(settings.difficulty_weight, settings.length_weight, settings.notion_weight)
         scored = []
         for completion in completions:
-            text = self._prompter.forecast_opening + self._prompter.decode(completion.tokens)
+            text = forecast_opening(self._config) + self._prompter.decode(completion.tokens)
             forecast = parse_forecast(text, self._config.max_new_tokens)
             scored.append(ScoredForecast(text, forecast, outcome.score(forecast, weights)))
         return Forecasts(prompt, completions, [one.reward.total for one in scored], scored, outcome)

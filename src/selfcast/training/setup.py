@@ -9,9 +9,11 @@ from selfcast.errors import SelfcastError
 from selfcast.method.forecast import longest_ending
 from selfcast.models.description import ModelDescription, describe_model
 from selfcast.models.hardware import pick_device, pick_dtype
+from selfcast.tasks.data.checks import report, without_overlong
+from selfcast.tasks.data.dataset import Dataset
+from selfcast.tasks.data.splits import Splits
 from selfcast.tasks.problem import Problem
 from selfcast.tasks.prompts import Prompter
-from selfcast.tasks.splits import Splits, leave_out
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,14 @@ def forecast_budget(config: Config) -> int:
 def prepare(config: Config, splits: Splits) -> Setup:
     device = pick_device(config.compute.device)
     model = describe_model(config.model)
-    prompter = Prompter(model.tokenizer, model.end_tokens, config)
+    prompter = Prompter(model.tokenizer, model.end_tokens, config.prompt)
     limit, reason = _prompt_limit(config, model, prompter, splits.training[0])
 
-    def too_long(problem: Problem) -> bool:
-        return len(prompter.encode_prompt(prompter.solution_text(problem))) > limit
+    def fitting(dataset: Dataset, name: str) -> Dataset:
+        kept = without_overlong(dataset, lambda problem: len(prompter.solution_prompt(problem)), limit, reason)
+        return report(kept, name, known=dataset.findings) if dataset else dataset
 
-    training, held_out = (leave_out(problems, too_long, reason) for problems in (splits.training, splits.held_out))
+    training, held_out = fitting(splits.training, "the training data"), fitting(splits.held_out, "the held-out data")
     return Setup(
         config, model, prompter, Splits(training, held_out), device, pick_dtype(config.compute.precision, device)
     )
@@ -54,10 +57,8 @@ def _prompt_limit(config: Config, model: ModelDescription, prompter: Prompter, e
     """The most tokens in a solution prompt, and the reason to give for a longer one."""
     needed, remedy = config.max_new_tokens, "max_new_tokens"
     if config.forecast.enabled:
-        solution, forecast = (
-            len(prompter.encode_prompt(render(example))) for render in (prompter.solution_text, prompter.forecast_text)
-        )
-        needed = max(needed, forecast - solution + forecast_budget(config))
+        forecast = prompter.encode_prompt(prompter.forecast_text(example, config))
+        needed = max(needed, len(forecast) - len(prompter.solution_prompt(example)) + forecast_budget(config))
         remedy += ", forecast.reasoning_tokens or forecast.max_notions"
     if model.context_length is None or model.context_length - needed >= config.prompt.max_tokens:
         return config.prompt.max_tokens, f"prompt longer than prompt.max_tokens = {config.prompt.max_tokens}"

@@ -45,9 +45,7 @@ class Solver:
         self, problems: Mapping[int, Problem], samples: int, distribution: Distribution, stream: int
     ) -> list[Group]:
         limit, prompter = self._config.max_new_tokens, self._prompter
-        prompts = {
-            place: prompter.encode_prompt(prompter.solution_text(problem)) for place, problem in problems.items()
-        }
+        prompts = {place: prompter.solution_prompt(problem) for place, problem in problems.items()}
         requests = [
             Request(prompt, samples, limit, (self._config.seed, stream, place)) for place, prompt in prompts.items()
         ]

@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from itertools import islice
 
 from selfcast.errors import SelfcastError
+from selfcast.tasks.grading.verdict import Rubric
 from selfcast.tasks.problem import Problem
 
+NAME = "arithmetic"
+_RUBRIC = Rubric("last-number")
 _TRAINING_PROBLEMS = 8192
 _MAX_HELD_OUT = 20_000
 _WORDINGS = {
@@ -51,4 +54,4 @@ def _generate(seed: int, held_out: bool) -> Iterator[Problem]:
         left, answer = {"add": (a, a + b), "subtract": (a + b, a), "multiply": (a, a * b), "divide": (a * b, a)}[kind]
         text = rng.choice(_WORDINGS[kind]).format(left, b)
         columns = {"problem": text, "answer": str(answer), "kind": kind, "digits": digits[0]}
-        yield Problem(text, str(answer), f"arithmetic {kind} {digits[0]}x{digits[1]}", columns=columns)
+        yield Problem(text, str(answer), f"arithmetic {kind} {digits[0]}x{digits[1]}", None, columns, _RUBRIC)

@@ -1,0 +1,135 @@
+"""`selfcast.evaluate` and `selfcast.regrade`."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from selfcast.config.loading import validate
+from selfcast.config.presets import merge
+from selfcast.config.schema import EvaluationConfig
+from selfcast.errors import SelfcastError
+from selfcast.evaluation.results import means, summarise
+from selfcast.evaluation.sets import EvaluationSet, load_sets
+from selfcast.evaluation.voting import majority_score
+from selfcast.runs.evaluation_folder import EvaluationFolder
+from selfcast.runs.records import Record
+from selfcast.tasks.problem import Problem
+from selfcast.tasks.rewards import Attempt, Judge, Judgement, make_judge
+
+OnProgress = Callable[[str, int, int], None]  # what is being done, and how many problems of how many
+
+_GRADED_TOGETHER = 512  # responses
+
+
+def evaluate(
+    model: str | Path,
+    data: str | Path | Sequence[str | Path],
+    out: str | Path,
+    on_progress: OnProgress = lambda *_: None,
+    **settings: Any,
+) -> Record:
+    """Evaluate a model, or finish the evaluation in `out`. Returns what `results.json` holds."""
+    data = [data] if isinstance(data, str | Path) else list(data)
+    config = validate(EvaluationConfig, {"model": model, "data": data, "out": out, **settings})
+    judge, sets = make_judge(config.reward), load_sets(config)
+    local = Path(config.model).expanduser()
+    config = config.model_copy(
+        update={
+            "model": str(local.resolve()) if local.exists() else config.model,
+            "data": [one.source.location for one in sets],
+        }
+    )
+    from selfcast.evaluation.responding import Responder  # torch waits until the settings and the data have passed
+
+    responder, folder = Responder(config), EvaluationFolder(Path(config.out).expanduser())
+    with folder.claimed():
+        folder.begin(config)
+        for one in sets:
+            responder.respond(one, folder, _counter(f"sampling {one.name}", one, on_progress))
+        return _conclude(config, sets, folder, judge, on_progress, afresh=config.reward.function is not None)
+
+
+def regrade(out: str | Path, on_progress: OnProgress = lambda *_: None, **settings: Any) -> Record:
+    """Grade an evaluation's responses again, by today's graders and answers. `settings` may hold `reward`."""
+    if fixed := settings.keys() - {"reward", "dataset", "data", "limit"}:
+        raise SelfcastError(f"{min(fixed)} cannot change without sampling again")
+    folder = EvaluationFolder(Path(out).expanduser())
+    config = validate(EvaluationConfig, merge(folder.config().model_dump(), settings))
+    with folder.claimed():
+        return _conclude(config, load_sets(config), folder, make_judge(config.reward), on_progress, afresh=True)
+
+
+def _conclude(
+    config: EvaluationConfig,
+    sets: Sequence[EvaluationSet],
+    folder: EvaluationFolder,
+    judge: Judge,
+    on_progress: OnProgress,
+    afresh: bool,
+) -> Record:
+    summaries = {}
+    for one in sets:
+        verdicts = folder.verdicts(one.name)
+        wanted = [(key, *_graded_by(one.problems[index])) for key, index in one.index_of.items()]
+        if afresh or sorted(wanted) != sorted((old["id"], old["gold"], old["grader"]) for old in verdicts):
+            advance = _counter(f"grading {one.name}", one, on_progress)
+            verdicts = list(_grade(one, folder, judge, config.samples, advance))
+            if not verdicts:
+                raise SelfcastError(f"{folder.path} has no responses to {one.name}: run `selfcast eval` to sample them")
+            folder.write_verdicts(one.name, verdicts)
+        left_out = {kind: finding.count for kind, finding in one.problems.findings.items()}
+        if len(verdicts) < len(one.problems):
+            left_out["no_response"] = len(one.problems) - len(verdicts)
+        summaries[one.name] = summarise(verdicts) | {"left_out": left_out}
+    results = {"model": config.model, "samples": config.samples, "datasets": summaries, "means": means(summaries)}
+    folder.write_results(results)
+    return results
+
+
+def _grade(
+    one: EvaluationSet, folder: EvaluationFolder, judge: Judge, samples: int, advance: Callable[[int], None]
+) -> Iterator[Record]:
+    records = (record for record in folder.responses(one.name) if record["id"] in one.index_of)
+    while batch := list(islice(records, max(1, _GRADED_TOGETHER // samples))):
+        problems = [one.problems[one.index_of[record["id"]]] for record in batch]
+        attempts = [
+            Attempt(problem, response["text"], [], response["stop"] != "end")
+            for problem, record in zip(problems, batch, strict=True)
+            for response in record["responses"]
+        ]
+        judged = iter(judge(attempts))
+        for problem, record in zip(problems, batch, strict=True):
+            yield _verdict(problem, record, list(islice(judged, samples)))
+        advance(len(batch))
+
+
+def _verdict(problem: Problem, record: Mapping[str, Any], judgements: Sequence[Judgement]) -> Record:
+    rubric, (gold, grader) = problem.rubric, _graded_by(problem)
+    return {
+        "id": record["id"],
+        "source": problem.source,
+        "gold": gold,
+        "grader": grader,
+        "answers": [judgement.answer for judgement in judgements],
+        "correct": [judgement.correct for judgement in judgements],
+        "graded": [judgement.reward is not None for judgement in judgements],
+        "majority": majority_score(judgements, rubric) if rubric and not rubric.tests else None,
+        "tokens": [response["tokens"] for response in record["responses"]],
+        "cut_off": [response["stop"] != "end" for response in record["responses"]],
+    }
+
+
+def _graded_by(problem: Problem) -> tuple[str, str]:
+    return problem.answer, problem.rubric.grader if problem.rubric else "function"
+
+
+def _counter(activity: str, one: EvaluationSet, on_progress: OnProgress) -> Callable[[int], None]:
+    done = 0
+
+    def advance(problems: int) -> None:
+        nonlocal done
+        done += problems
+        on_progress(activity, done, len(one.problems))
+
+    return advance

@@ -1,0 +1,92 @@
+"""An evaluation's folder. Responses and verdicts are kept apart, so that grading again needs no model."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from selfcast.config.loading import flatten, validate
+from selfcast.config.schema import EvaluationConfig
+from selfcast.errors import SelfcastError, explained
+from selfcast.runs.atomic import atomically, write_text
+from selfcast.runs.records import Record, append_records, as_lines, claimed, differences, read_records
+
+FORMAT_VERSION = 1
+
+
+def sampling_settings(config: EvaluationConfig, *ignored: str) -> dict[str, Any]:
+    """Those that decide what a problem's responses are."""
+    return dict(flatten(config.model_dump(exclude={"data", "out", "limit", "dataset", "reward", "compute", *ignored})))
+
+
+class EvaluationFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self._manifest, self._results = path, path / "evaluation.json", path / "results.json"
+
+    def claimed(self) -> AbstractContextManager[None]:
+        return claimed(self._manifest, "evaluation")
+
+    def config(self) -> EvaluationConfig:
+        return validate(EvaluationConfig, self._read_manifest()["settings"])
+
+    def begin(self, config: EvaluationConfig) -> None:
+        """Responses of another model, or sampled in another way, must not be mixed with these."""
+        weights = _weights_stamp(config.model)
+        if any(self.path.glob("responses/*")):
+            changed = differences(sampling_settings(self.config()), sampling_settings(config))
+            if changed or self._read_manifest()["weights"] != weights:
+                cause = "; ".join(changed) or f"the files of {config.model} have changed"
+                raise SelfcastError(f"{self.path} holds another evaluation: {cause}. Choose another --out")
+        manifest = {"format": FORMAT_VERSION, "weights": weights, "settings": config.model_dump()}
+        write_text(self._manifest, json.dumps(manifest, indent=1) + "\n")
+
+    def responses(self, name: str) -> Iterator[Record]:
+        return read_records(self._file("responses", name))
+
+    def drop_half_response(self, name: str) -> None:
+        path = self._file("responses", name)
+        if path.exists():
+            with explained(f"cannot write {path}", OSError), path.open("r+b") as file:
+                file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+
+    def add_responses(self, name: str, records: Iterable[Record]) -> None:
+        (self.path / "responses").mkdir(exist_ok=True)
+        append_records(self._file("responses", name), records)
+
+    def verdicts(self, name: str) -> list[Record]:
+        return list(read_records(self._file("verdicts", name)))
+
+    def write_verdicts(self, name: str, records: Iterable[Record]) -> None:
+        with atomically(self._file("verdicts", name)) as partial:
+            partial.write_text(as_lines(records), encoding="utf-8")
+
+    def results(self) -> Record:
+        with explained(f"{self.path} holds no finished evaluation", OSError, ValueError):
+            return json.loads(self._results.read_text(encoding="utf-8"))
+
+    def write_results(self, results: Record) -> None:
+        write_text(self._results, json.dumps(results, indent=1) + "\n")
+
+    def _file(self, kind: str, name: str) -> Path:
+        return self.path / kind / f"{name}.jsonl"
+
+    def _read_manifest(self) -> Record:
+        with explained(f"{self.path} is not an evaluation's folder", OSError, ValueError, KeyError, TypeError):
+            manifest = json.loads(self._manifest.read_text(encoding="utf-8"))
+            if manifest["format"] > FORMAT_VERSION:
+                raise SelfcastError(f"{self.path} was written by a newer selfcast: upgrade to open it")
+            return manifest
+
+
+def _weights_stamp(model: str) -> str:
+    """Tells a retrained local model from the old one by a megabyte spread over each file of weights."""
+    digest = sha256()
+    for path in sorted(path for pattern in ("*.safetensors", "*.bin") for path in Path(model).glob(pattern)):
+        with explained(f"cannot read {path}", OSError), path.open("rb") as file:
+            size = path.stat().st_size
+            for part in range(64):
+                file.seek(part * size // 64)
+                digest.update(file.read(1 << 14))
+    return digest.hexdigest()

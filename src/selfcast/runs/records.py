@@ -1,0 +1,53 @@
+"""What run folders and evaluation folders share: an owner, and JSON lines that survive a kill."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from selfcast.errors import SelfcastError, explained
+
+Record = dict[str, Any]
+
+
+@contextmanager
+def claimed(manifest: Path, kind: str) -> Iterator[None]:
+    """Hold the manifest's folder against other processes. It must be new, empty or have the manifest."""
+    folder = manifest.parent
+    with explained(f"cannot use {folder} as the {kind} folder", OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        if not manifest.exists() and any(not file.name.startswith(".") for file in folder.iterdir()):
+            raise SelfcastError(f"{folder} holds other files and is no {kind} folder: choose another --out")
+        try:
+            lock = FileLock(folder / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise SelfcastError(f"another process is working in {folder}") from None
+    with lock:
+        yield
+
+
+def as_lines(records: Iterable[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def read_records(path: Path) -> Iterator[Record]:
+    """Without the half line that a killed writer leaves."""
+    if path.exists():
+        with explained(f"cannot read {path}", OSError, ValueError), path.open("rb") as lines:
+            yield from (json.loads(line) for line in lines if line.endswith(b"\n") and line.strip())
+
+
+def append_records(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    with explained(f"cannot write {path}", OSError), path.open("a", encoding="utf-8") as file:
+        file.write(as_lines(records))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    changed = (key for key in {**before, **now} if before.get(key) != now.get(key))
+    return [f"{key} was {before.get(key)!r} and is now {now.get(key)!r}" for key in changed]

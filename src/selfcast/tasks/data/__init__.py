@@ -1,0 +1,1 @@
+"""From a file, a folder, the hub or a benchmark's name to checked problems."""

@@ -1,0 +1,129 @@
+"""Reading a file's rows one at a time, each with the place that it came from."""
+
+import csv
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from selfcast.errors import SelfcastError, explained
+
+_TABLES, _JSON, _COLUMNAR = (".csv", ".tsv"), (".jsonl", ".ndjson", ".json"), (".parquet", ".arrow")
+SUFFIXES = (*_JSON, *_TABLES, *_COLUMNAR)
+_DELIMITERS = ",;\t|"
+_TITLE_LINES = 30
+_CHUNK = 1 << 20
+_MAX_ROW = 1 << 29  # characters; some of LiveCodeBench's rows pass 100 MB
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+
+
+class Row(NamedTuple):
+    source: str
+    values: dict[str, Any]
+    delimiter: str = ""  # of the table that it is from
+
+
+def file_kind(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_rows(path: Path, is_known_column: Callable[[str], bool], name: str = "") -> Iterator[Row]:
+    """A table's header is its first line with a known column. `name` is the file's in messages, and tells its kind."""
+    name = name or path.name
+    kind = file_kind(Path(name))
+    if kind not in SUFFIXES:
+        raise SelfcastError(f"{name} is not a kind of file that selfcast reads: save it as {', '.join(SUFFIXES)}")
+    opener = gzip.open if name.lower().endswith(".gz") else open
+    with explained(f"cannot read {name}", OSError, ValueError, EOFError, RecursionError, zlib.error):
+        if kind in _COLUMNAR:
+            with opener(path, "rb") as binary:
+                yield from _columnar_rows(binary, name, kind)
+            return
+        try:
+            with opener(path, "rt", encoding="utf-8-sig") as text:
+                yield from _table_rows(text, name, is_known_column) if kind in _TABLES else _json_rows(text, name)
+        except UnicodeDecodeError:
+            raise SelfcastError(f"{name} is not UTF-8 text: save it again with the encoding UTF-8") from None
+
+
+def _columnar_rows(file: Any, name: str, kind: str) -> Iterator[Row]:
+    from pyarrow import ipc, parquet
+
+    batches = parquet.ParquetFile(file).iter_batches(256) if kind == ".parquet" else ipc.open_stream(file)
+    rows = chain.from_iterable(batch.to_pylist() for batch in batches)
+    return (Row(f"{name} row {number}", values) for number, values in enumerate(rows, 1))
+
+
+def _json_rows(file: IO[str], name: str) -> Iterator[Row]:
+    """Objects one after another, in a list or not. `json.load` would hold them all, and forget their lines."""
+    decode = json.JSONDecoder().raw_decode
+    text, at, line, in_list = "", 0, 1, False
+    while True:
+        start = _BETWEEN_ROWS.match(text, at).end()  # type: ignore[union-attr]
+        line += text.count("\n", at, start)
+        if text.startswith("]" if in_list else "[", start):
+            at, in_list = start + 1, not in_list
+            continue
+        try:
+            values, at = decode(text, start)
+        except json.JSONDecodeError as error:
+            may_go_on = error.pos > len(text) - 16 or error.msg.startswith("Unterminated")
+            if len(text) - start > _MAX_ROW:
+                raise SelfcastError(f"{name} line {line} is longer than {_MAX_ROW:,} characters") from None
+            if may_go_on and (more := file.read(max(_CHUNK, len(text) - start))):
+                text, at = text[start:] + more, 0
+                continue
+            if start == len(text) and not in_list:
+                return
+            raise SelfcastError(
+                f"{name} line {line} is not JSON: {'it ends too soon' if may_go_on else error.msg}"
+            ) from None
+        if not isinstance(values, dict):
+            raise SelfcastError(f"{name} line {line} is not a JSON object")
+        yield Row(f"{name} line {line}", values)
+        line += text.count("\n", start, at)
+
+
+def _table_rows(file: IO[str], name: str, is_known_column: Callable[[str], bool]) -> Iterator[Row]:
+    csv.field_size_limit(_MAX_ROW)
+    head = list(islice(file, _TITLE_LINES))
+    if not "".join(head).strip():
+        return
+    skipped, delimiter = _find_header(head, is_known_column)
+    reader = csv.reader(chain(head[skipped:], file), delimiter=delimiter, skipinitialspace=True, strict=True)
+    header: list[str] = []
+    line = skipped + 1
+    try:
+        for cells in reader:
+            cells = [cell.strip() for cell in cells]
+            if not header:
+                header = cells
+                if repeated := [cell for cell in header if cell and header.count(cell) > 1]:
+                    raise SelfcastError(f"{name} line {line}: two columns are named {repeated[0]}")
+            elif any(cells[len(header) :]) or (any(cells[-1:]) and len(cells) == len(header) and not header[-1]):
+                raise SelfcastError(
+                    f"{name} line {line} has more cells than the header has names: put quotes around a cell that "
+                    f"contains {delimiter!r}"
+                )
+            elif any(cells) and cells != header:
+                values = dict(zip(header, chain(cells, [""] * len(header)), strict=False))
+                values.pop("", None)
+                yield Row(f"{name} line {line}", values, delimiter)
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise SelfcastError(f"{name} line {line} has a quote that is stray or never closed ({error})") from None
+
+
+def _find_header(lines: list[str], is_known_column: Callable[[str], bool]) -> tuple[int, str]:
+    """The first line, and the delimiter, that give the most known columns; failing that, more than one column."""
+
+    def fit(candidate: tuple[int, str]) -> tuple[int, bool, bool]:
+        cells = next(csv.reader([lines[candidate[0]]], delimiter=candidate[1], skipinitialspace=True))
+        cells = [cell.strip() for cell in cells if cell.strip()]
+        return sum(map(is_known_column, cells)), len(cells) > 1, bool(cells)
+
+    return max(((at, delimiter) for at in range(len(lines)) for delimiter in _DELIMITERS), key=fit)

@@ -1,0 +1,180 @@
+"""Row layouts: which columns make a problem, and how."""
+
+import random
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, islice
+from string import ascii_uppercase
+from typing import Any
+
+from selfcast.config.schema import DatasetConfig
+from selfcast.errors import SelfcastError
+from selfcast.tasks.code.task import code_task
+from selfcast.tasks.data.choices import lettered, listed_choices, with_choices
+from selfcast.tasks.data.columns import (
+    ANSWER_NAMES,
+    PROBLEM_NAMES,
+    as_answer,
+    as_problem,
+    as_text,
+    at_path,
+    cell,
+    find_columns,
+    plain_name,
+)
+from selfcast.tasks.data.files import Row
+from selfcast.tasks.grading.extraction import final_answer
+from selfcast.tasks.grading.verdict import Rubric, Verdict
+from selfcast.tasks.problem import Problem
+
+_HEAD_ROWS = 32  # that decide a file's layout
+_MATH = Rubric()
+_CONTEXT_NAMES, _OPTION_NAMES = ("context", "body", "passage"), ("options", "choices")
+_AFTER_HASHES = re.compile(r"(?:^|\s)####([^\n#]*)\Z")
+
+
+def _usual(problem: Problem) -> Problem:
+    """Adds a context and options, where the row has them, and takes the answer from after GSM8K's `####`."""
+    cells = {plain_name(name): value for name, value in problem.columns.items() if value not in (None, "", [])}
+    if marked := _AFTER_HASHES.search(problem.answer):
+        problem = replace(problem, answer=marked[1].strip())
+    if problem.history is not None or not problem.text:  # chat messages are the whole prompt
+        return problem
+    context = next((as_text(cells[name]) for name in _CONTEXT_NAMES if isinstance(cells.get(name), str)), "")
+    if context not in problem.text:
+        problem = replace(problem, text=f"{context}\n{problem.text}")
+    if options := next((cells[name] for name in _OPTION_NAMES if name in cells), None):
+        return with_choices(problem, listed_choices(options, problem.source))
+    for spelling in ("option{}", "choice{}", "{}"):
+        if {spelling.format("a"), spelling.format("b")} <= cells.keys():
+            names = {label: spelling.format(label.lower()) for label in ascii_uppercase[:10]}
+            choices = {label: as_text(cells[name]) for label, name in names.items() if name in cells}
+            # Columns a and b may as well be a sum's operands.
+            if spelling != "{}" or problem.answer[:1].upper() in choices:
+                return with_choices(problem, choices)
+    return problem
+
+
+def _worked_solution(problem: Problem) -> Problem:
+    """With no other column for it, the answer is the one that the solution ends on."""
+    if "\\boxed" in problem.answer or "\n" in problem.answer or len(problem.answer.split()) > 12:
+        return replace(problem, answer=final_answer(problem.answer) or "")
+    return problem
+
+
+def _nested_arc(problem: Problem) -> Problem:
+    return with_choices(problem, listed_choices(problem.columns["question"]["choices"], problem.source))
+
+
+def _gpqa(problem: Problem) -> Problem:
+    options = [problem.answer, *(as_text(problem.columns[f"Incorrect Answer {number}"]) for number in (1, 2, 3))]
+    order = random.Random(problem.text).sample(range(len(options)), len(options))  # its own for each question
+    return with_choices(
+        replace(problem, answer=ascii_uppercase[order.index(0)]), lettered([options[at] for at in order])
+    )
+
+
+def _scibench(problem: Problem) -> Problem:
+    return _in_unit(problem, Rubric("number", tolerance=0.05))
+
+
+def _olympiad(problem: Problem) -> Problem:
+    row, problem = problem.columns, _usual(problem)
+    if as_text(row["is_multiple_answer"]).lower() == "true":
+        problem = replace(problem, text=f"{problem.text}\n\nThere are several answers: separate them with commas.")
+    margins = [float(margin) for margin in as_text(row.get("error")).split(",") if margin.strip()]
+    return _in_unit(problem, Rubric(margin=min(margins, default=0.0)))
+
+
+def _in_unit(problem: Problem, rubric: Rubric) -> Problem:
+    unit = as_text(problem.columns.get("unit"))
+    text = f"{problem.text}\n\nGive the answer in units of {unit}." if unit else problem.text
+    return replace(problem, text=text, rubric=replace(rubric, unit=unit))
+
+
+def _cruxeval(problem: Problem) -> Problem:
+    text = f"```python\n{problem.text}\n```\n\nWhat does `f({problem.columns['input']})` return?"
+    return replace(problem, text=text, rubric=Rubric("python-value"))
+
+
+@dataclass(frozen=True)
+class Layout:
+    problem: str
+    answer: str
+    finish: Callable[[Problem], Problem] = _usual
+    also: tuple[str, ...] = ()  # further columns that tell it from other layouts
+
+    def fits(self, rows: Sequence[Row]) -> bool:
+        paths = (self.problem, self.answer, *self.also)
+        return all(any(at_path(row.values, path) is not None for row in rows) for path in paths)
+
+
+GPQA = Layout("Question", "Correct Answer", _gpqa, tuple(f"Incorrect Answer {number}" for number in (1, 2, 3)))
+SCIBENCH = Layout("problem_text", "answer_number", _scibench)
+OLYMPIAD = Layout("question", "final_answer", _olympiad, ("is_multiple_answer",))
+CRUXEVAL = Layout("code", "output", _cruxeval, ("input",))
+_VERL = Layout("prompt", "reward_model.ground_truth")
+_NESTED_ARC = Layout("question.stem", "answerKey", _nested_arc, ("question.choices",))
+_RECOGNISED = (_VERL, GPQA, SCIBENCH, OLYMPIAD, CRUXEVAL, _NESTED_ARC)
+
+
+def to_problems(
+    rows: Iterable[Row], config: DatasetConfig, need_answers: bool, expected: Layout | None = None
+) -> Iterator[Problem]:
+    """The problems of one file. Its layout is the expected one if that fits, or else is found from its columns."""
+    rows = iter(rows)
+    if not (head := list(islice(rows, _HEAD_ROWS))):
+        return
+    is_code = not config.problem_column and code_task(head[0].values)
+    read = _code_problem if is_code else _reader(head, config, need_answers, expected)
+    for row in chain(head, rows):
+        try:
+            yield read(row)
+        except (KeyError, TypeError, ValueError) as error:
+            raise SelfcastError(f"{row.source} is not laid out like the rows before it ({error!r})") from None
+
+
+@dataclass
+class _RowTests:
+    """Plain data until it first grades, so that it can be stored."""
+
+    row: Mapping[str, Any]
+
+    def grade(self, response: str) -> Verdict:
+        return self._task.grade(response)
+
+    @cached_property
+    def _task(self) -> Any:
+        return code_task(self.row)
+
+
+def _code_problem(row: Row) -> Problem:
+    try:
+        task = code_task(row.values)
+    except SelfcastError as error:
+        raise SelfcastError(f"{row.source}: {error}") from None
+    if not task:
+        raise SelfcastError(f"{row.source} lacks the tests that the rows before it have")
+    return Problem(task.prompt, "", row.source, None, row.values, Rubric("code", tests=_RowTests(row.values)))
+
+
+def _reader(
+    head: Sequence[Row], config: DatasetConfig, need_answers: bool, expected: Layout | None
+) -> Callable[[Row], Problem]:
+    layout = next((layout for layout in (expected, *_RECOGNISED) if layout and layout.fits(head)), None)
+    in_chat = "prompt" if isinstance(head[0].values.get("prompt"), list) else None  # TRL's, beside any raw columns
+    problem_name = config.problem_column or (layout.problem if layout else in_chat)
+    answer_name = config.answer_column or (layout.answer if layout else None)
+    problem_columns = find_columns(head, problem_name, PROBLEM_NAMES, "problem")
+    answer_columns = find_columns(head, answer_name, ANSWER_NAMES, "answer", need_answers)
+    is_worked = need_answers and plain_name(answer_columns[0]) in ANSWER_NAMES[-1] and layout is not CRUXEVAL
+
+    def read(row: Row) -> Problem:
+        text, history = as_problem(cell(row, problem_columns, "problem"), row.source)
+        answer = as_answer(cell(row, answer_columns, "answer"), row, config.decimal_comma, need_answers)
+        problem = (layout.finish if layout else _usual)(Problem(text, answer, row.source, history, row.values, _MATH))
+        return _worked_solution(problem) if is_worked else problem
+
+    return read

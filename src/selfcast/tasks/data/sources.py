@@ -1,0 +1,179 @@
+"""What `--data` may name: a file, a folder, a hub data set, a benchmark, or `arithmetic`."""
+
+import logging
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Literal, Self
+
+from selfcast.config.schema import DatasetConfig, RewardConfig
+from selfcast.errors import SelfcastError, explained
+from selfcast.tasks.data import arithmetic
+from selfcast.tasks.data.benchmarks import BENCHMARKS, SUITES, Hub, benchmark_name
+from selfcast.tasks.data.columns import ANSWER_NAMES, PROBLEM_NAMES, is_among, plain_name
+from selfcast.tasks.data.files import SUFFIXES, Row, file_kind, read_rows
+from selfcast.tasks.data.layouts import to_problems
+from selfcast.tasks.problem import Problem
+
+log = logging.getLogger(__name__)
+
+Purpose = Literal["training", "evaluation"]
+_SPLITS = {"training": ("train",), "evaluation": ("test", "validation", "dev", "val")}
+_GENERATED_PROBLEMS = 500
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # short, for tables
+    benchmark: str | None = None
+    path: Path | None = None  # with a benchmark, it stands in for that
+    hub: str | None = None
+
+    @classmethod
+    def of(cls, location: str) -> Self:
+        """Nothing is sent to the hub for what looks like a mistyped path."""
+        path = Path(location).expanduser()
+        name, stands_in, stand_in = location.partition("=")
+        if location == arithmetic.NAME:
+            return cls(location)
+        if os.path.exists(path):  # noqa: PTH110 (it takes names that are too long)
+            return cls(_short_name(path.resolve()), path=path.resolve())
+        if benchmark := benchmark_name(name):
+            if stands_in and not (stand_in and Path(stand_in).expanduser().exists()):
+                raise SelfcastError(f"{stand_in!r}, given for {benchmark}, does not exist")
+            return cls(benchmark, benchmark, Path(stand_in).expanduser().resolve() if stands_in else None)
+        if _HUB_NAME.fullmatch(location) and file_kind(path) not in SUFFIXES and not path.parent.exists():
+            return cls(path.name, hub=location)
+        close = get_close_matches(name.lower(), [*BENCHMARKS, arithmetic.NAME], n=1, cutoff=0.7)
+        raise SelfcastError(f"the data {location} does not exist" + (f" (did you mean {close[0]}?)" if close else ""))
+
+    @property
+    def location(self) -> str:
+        """What `of` reads back, from any working directory."""
+        return "=".join(str(part) for part in (self.benchmark, self.path, self.hub) if part) or self.name
+
+    @property
+    def generated(self) -> bool:
+        return not (self.benchmark or self.path or self.hub)
+
+    def problems(
+        self, purpose: Purpose, config: DatasetConfig, reward: RewardConfig, count: int | None = None
+    ) -> Iterator[Problem]:
+        """`count` is how many to generate for evaluation."""
+        grader = reward.grader or (BENCHMARKS[self.benchmark].grader if self.benchmark else None)
+        for problem in self._as_stored(purpose, config, reward.function is None, count):
+            if reward.function:
+                problem = replace(problem, rubric=None)
+            elif problem.rubric and grader not in (None, problem.rubric.grader):
+                if "code" in (grader, problem.rubric.grader):
+                    raise SelfcastError(
+                        f"{problem.source} cannot be graded as {grader}: code, and only code, has tests"
+                    )
+                problem = replace(problem, rubric=replace(problem.rubric, grader=grader or "math"))
+            yield problem
+
+    def _as_stored(
+        self, purpose: Purpose, config: DatasetConfig, need_answers: bool, count: int | None
+    ) -> Iterator[Problem]:
+        if self.generated:
+            training = purpose == "training"
+            yield from (
+                arithmetic.training_problems(config.seed)
+                if training
+                else arithmetic.held_out_problems(config.seed, count or _GENERATED_PROBLEMS)
+            )
+        benchmark = BENCHMARKS[self.benchmark] if self.benchmark else None
+        for rows in self._tables(purpose, config):
+            included = (row for row in rows if not benchmark or benchmark.includes(row.values))
+            yield from to_problems(included, config, need_answers, benchmark.layout if benchmark else None)
+
+    def _tables(self, purpose: Purpose, config: DatasetConfig) -> Iterator[Iterable[Row]]:
+        given = [[plain_name(name) for name in (config.problem_column, config.answer_column) if name]]
+
+        def is_known(column: str) -> bool:
+            return is_among(column, given, PROBLEM_NAMES, ANSWER_NAMES)
+
+        split = config.split if purpose == "training" else config.eval_split
+        if self.path and self.path.is_dir():
+            for file in _files_of(self.path, purpose, split):
+                yield read_rows(file, is_known, str(file.relative_to(self.path)))
+        elif self.path:
+            yield read_rows(self.path, is_known)
+        elif self.hub:
+            yield _hub_rows(Hub(self.hub, split, config.subset), purpose)
+        elif self.benchmark:
+            for origin in BENCHMARKS[self.benchmark].origins:
+                with explained(f"cannot fetch {self.name} (a local copy can stand in: {self.name}=PATH)", Exception):
+                    yield (
+                        _hub_rows(origin, purpose)
+                        if isinstance(origin, Hub)
+                        else read_rows(_download(origin), is_known, f"{self.name}.json")
+                    )
+
+
+def evaluation_sources(locations: Sequence[str]) -> list[Source]:
+    """With suites spelt out, and stand-ins in the place of their benchmarks."""
+    sources: dict[str, Source] = {}
+    for location in locations:
+        suite = SUITES.get(location.lower())
+        for source in [Source(name, name) for name in suite] if suite else [Source.of(location)]:
+            key = source.benchmark or source.location
+            if source.path and key in sources and sources[key].path not in (None, source.path):
+                raise SelfcastError(f"two files are given for {key}: put them in one folder")
+            if key not in sources or source.path:
+                sources[key] = source
+    return list(sources.values())
+
+
+def _short_name(path: Path) -> str:
+    """A file such as test.jsonl is told from others by its folder."""
+    stem = path.name.removesuffix(".gz").removesuffix(file_kind(path))
+    is_split = re.split(r"[\W_]", stem.lower())[0] in (*_SPLITS["training"], *_SPLITS["evaluation"])
+    return re.sub(r"[^\w.+-]", "_", f"{path.parent.name}-{stem}" if is_split else stem)
+
+
+def _pick_split(present: Iterable[str], purpose: Purpose) -> str | None:
+    return next((split for split in _SPLITS[purpose] if split in present), None)
+
+
+def _files_of(folder: Path, purpose: Purpose, split: str | None) -> list[Path]:
+    """All its data files; but if their names tell a training split from another, those of one split."""
+    words = {
+        path: set(re.split(r"[\W_]", str(path.relative_to(folder)).lower()))
+        for path in sorted(folder.rglob("*"))
+        if path.is_file() and file_kind(path) in SUFFIXES and path.name not in _NOT_DATA
+        if not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    }
+    present = set().union(*words.values())
+    if not split and _pick_split(present, "training") and _pick_split(present, "evaluation"):
+        split = _pick_split(present, purpose)
+        log.info(f"Using the {split} files of {folder} for {purpose}.")
+    files = [path for path in words if not split or split.lower() in words[path]]
+    if not files:
+        raise SelfcastError(f"{folder} has no data files{f' with {split} in their names' if split else ''}")
+    return files
+
+
+def _hub_rows(hub: Hub, purpose: Purpose) -> Iterator[Row]:
+    from datasets import load_dataset
+
+    with explained(f"cannot load {hub.name} from the Hugging Face hub", Exception):
+        splits = load_dataset(hub.name, hub.subset)
+    split = hub.split or _pick_split(splits, purpose) or (next(iter(splits)) if len(splits) == 1 else None)
+    if split not in splits:
+        setting = "split" if purpose == "training" else "eval_split"
+        raise SelfcastError(
+            f"{hub.name} has the splits {', '.join(splits)}: choose one with --set dataset.{setting}=NAME"
+        )
+    return (Row(f"{hub.name} {split} row {number}", values) for number, values in enumerate(splits[split], 1))
+
+
+def _download(address: str) -> Path:
+    from datasets import DownloadManager
+
+    return Path(DownloadManager().download(address))
