@@ -71,9 +71,9 @@ def report_agreement(folder: Path) -> None:
             print(f"  {row.name}: label {row.label}, gold {row.gold!r}, answer {verdict.answer!r:.150}")
 
 
-def time_once(folder: Path, tool: str) -> dict[str, float]:
+def time_once(folder: Path, sources: list[str], tool: str) -> dict[str, float]:
     """Start-up is the imports and one symbolic comparison, which for us starts the worker."""
-    rows = [row for source in MATHS for row in outputs(folder, source)]
+    rows = [row for source in sources for row in outputs(folder, source)]
     warm_up = [Output("", "\\boxed{x+1}", "1+x", True)]
     start = time.perf_counter()
     if tool == "selfcast":
@@ -91,14 +91,14 @@ def time_once(folder: Path, tool: str) -> dict[str, float]:
     return {"outputs": len(rows), "start": ready - start, "grading": time.perf_counter() - ready}
 
 
-def report_throughput(folder: Path, repeats: int) -> None:
+def report_throughput(folder: Path, sources: list[str], repeats: int) -> None:
     """Math-Verify uses one core, so both are held to one, our worker included. Each run is a new process."""
     if sys.platform == "linux":
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     runs: dict[str, list[dict[str, float]]] = {"selfcast": [], "math-verify": []}
     for _ in range(repeats):
         for tool, results in runs.items():
-            command = [sys.executable, "-m", "benchmarks.grading", str(folder), "--time", tool]
+            command = [sys.executable, "-m", "benchmarks.grading", str(folder), "--time", tool, "--timed", *sources]
             before = _children_cpu()
             result = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
             results.append(result | {"total": result["start"] + result["grading"], "cpu": _children_cpu() - before})
@@ -118,14 +118,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--repeats", type=int, default=3, help="timed runs of each tool; 0 for agreement only")
+    parser.add_argument("--timed", nargs="+", choices=MATHS, default=MATHS, help="the outputs to time")
     parser.add_argument("--time", choices=["selfcast", "math-verify"], help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.time:
-        print(json.dumps(time_once(arguments.folder, arguments.time)))
+        print(json.dumps(time_once(arguments.folder, arguments.timed, arguments.time)))
         return
     report_agreement(arguments.folder)
     if arguments.repeats:
-        report_throughput(arguments.folder, arguments.repeats)
+        report_throughput(arguments.folder, arguments.timed, arguments.repeats)
 
 
 if __name__ == "__main__":

@@ -70,6 +70,11 @@ x=5 ¦ 5 ¦ 5=x ¦ x = 2+3 = 5 ¦¦ y=5 ¦ x \ne 5
 14 ¦¦ \pm 14 ¦ 14/15 ¦ [13,15] ¦ \neq 14 ¦ 14 \text{ (or 15)} ¦ 14\text{ is wrong} ¦ 14\text{ to }15 ¦ 14 \quad 15
 41 ¦¦ (10^{9})! ¦ 9^{9^{9^{9^{9}}}} ¦ \binom{10^{9}}{10^{8}} ¦ 1e999999999 ¦ ((99!)!)! ¦ (x+1)^{99999}
 2^{2^{100}} ¦ 4^{2^{99}} ¦¦ 2^{2^{100}+1}
+-37_8 ¦ -37_{8} ¦¦ -37_9 ¦ 37_8
+2ax_1 ¦ 2x_{1}a ¦¦ 2ax_2 ¦ 2a'x_1
+5\text{ m} ¦ 5 m ¦ 5 \text{ or } 5.0 ¦¦ 5 s ¦ x=5, y=5 ¦ 5\text{k} ¦ 5^T
+\begin{pmatrix}4\-1\end{pmatrix} ¦ \begin{pmatrix}4\\-1\end{pmatrix} ¦¦ 3
+\frac{n}{n+1 ¦ \frac{n}{1+n} ¦¦ n
 100000! ¦ 100000 \cdot 99999! ¦¦ 99999!
 """
 
@@ -122,6 +127,7 @@ def test_hard_cases(case):
         ("3 + 4 = 7\n#### 7", "7"),
         ("3 + 4 = 7\nA: 7", "7"),
         ("A: 7 apples\nB: unknown", None),
+        ("The answer to the problem is 7.\nThis answer is correct.", "7"),
         ("42", "42"),
         ("We get to 42 and stop", None),
     ],

@@ -12,13 +12,14 @@ from selfcast.tasks.grading.verdict import Rubric
 _LABELLED = re.compile(
     r"(?i:(?:option|choice|answer)\s*)?[(\[{\s]*([A-Za-z]|\d{1,2})(?:\s*(?:[)\]}:-]|\.(?!\d))+(.*))?"
 )
+_SHORT_LINE = re.compile(r".{1,200}")
 _OTHER_LABEL = re.compile(r"(?:^|\b(?:or|and|maybe)\b|[,/;])\W*(?:[A-Z]|\d)(?:\)|$)|\([A-Z]\)|\s[A-Z]\)")
 
 
 def chosen(response: str) -> str | None:
     """The final answer; or else all of a one-line response, such as "B) False"."""
     line = after_reasoning(response).strip()
-    return final_answer(response) or (line if line and "\n" not in line and "\\boxed" not in line else None)
+    return final_answer(response) or (line if _SHORT_LINE.fullmatch(line) and "\\boxed" not in line else None)
 
 
 def same_choice(answer: str, gold: str, rubric: Rubric, _: Ask) -> bool:
@@ -40,7 +41,8 @@ def _label(answer: str, choices: Mapping[str, str]) -> str | None:
         # What follows the label may paraphrase its option, but not name another.
         if not _OTHER_LABEL.search(rest) and not _names_other_option(rest, label, options):
             return label
-    matches = [label for label, option in options.items() if option == _key(answer)]
+    text = _key(answer)
+    matches = [label for label, option in options.items() if text in (option, label.casefold() + option)]
     return matches[0] if len(matches) == 1 else None
 
 

@@ -10,7 +10,8 @@ _PLACEHOLDER = re.compile(r"(?:[\s.{}?]|\\(?:[ ,;]|[lc]?dots|q?quad|text))*+")
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,;*{}]|\\(?:[ ,;()\[\]]|q?quad|text)|\b(?:and|or|maybe|possibly)\b|\w ?=)*+")
 _JOINS = re.compile(r"(?<!\\)[,;]|\b(?:and|or)\b")
 _STATEMENT = re.compile(
-    r"\b(?:answer|correct (?:option|choice))(?:\**+ (?:is|would be|must be)\b[* ]*+:?|[* ]*+[:=]|\**+(?=\n))"
+    r"\b(?:answer(?: to th\w{1,2} (?:problem|question))?|correct (?:option|choice))"
+    r"(?:\**+ (?:is|would be|must be)\b(?! (?:correct|right|valid|helpful)\b)[* ]*+:?|[* ]*+[:=]|\**+(?=\n))"
     r"|^####(?= *+[-$\d][^\n]*+\s*+\Z)|^(?-i:A):(?=[^\n]*+\s*+\Z)",
     re.IGNORECASE | re.MULTILINE,
 )

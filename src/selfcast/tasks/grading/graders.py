@@ -96,8 +96,11 @@ def _rules(rubric: Rubric) -> _Rules:
 
 
 def _gold(gold: str | float, rubric: Rubric) -> str:
-    is_source = rubric.grader in ("python-value", "code")
-    return (str(gold) if is_source else str(gold).rpartition("####")[2]).strip()
+    if rubric.grader in ("python-value", "code"):
+        return str(gold).strip()
+    text = str(gold).rpartition("####")[2].strip()
+    unclosed = text.count("{") - text.count("\\{") - text.count("}") + text.count("\\}")
+    return text + "}" * unclosed  # data sets that cut golds out of boxes sometimes lose a last brace
 
 
 def _identity(rubric: Rubric) -> tuple[object, ...]:

@@ -13,7 +13,7 @@ from selfcast.tasks.grading.units import Unit, conversion, is_percent, read_quan
 
 MAX_LENGTH = 2000  # bounds all the work that is done outside a worker
 _OPTION = re.compile(rf"(?:\(\s*{WORD}?([A-E])\s*\)|{WORD}?([A-E])[).:](?!\w))[\s.:]*(.*)")
-_BASE = re.compile(r"\(?(\d[\dA-F.]*|[A-F][\dA-F]+)\)?(?:_\{?\(?(\w+)\)?\}?|\(?base(\w+)\)?)?")
+_BASE = re.compile(r"\(?(-?\d[\dA-F.]*|[A-F][\dA-F]+)\)?(?:_\{?\(?(\w+)\)?\}?|\(?base(\w+)\)?)?")
 _CLOCK = re.compile(r"(\d{1,2})(?::([0-5]\d))?(?:([ap])\.?m\.?)?", re.IGNORECASE)
 _WORDS = re.compile(r"[^\W\d_]+(?:[-'.][^\W\d_]{2,})*")
 _ROUNDED_FLOAT = re.compile(r"-?(?=[0.]*[1-9](?:\.?\d){7})\d+\.(\d{9,})")
@@ -44,6 +44,7 @@ class Comparison:
                 return True
             # `100,200` is one number, unless the other side is a list.
             retry = isinstance(ours, Unordered) != isinstance(theirs, Unordered)
+            retry = retry and not re.search(r"\d,0\d\d", f"{answer} {gold}")
             return retry and self._same(parse(answer), parse(gold))
         except (ZeroDivisionError, RecursionError):
             return False
@@ -79,10 +80,10 @@ class Comparison:
                     return self._in_order(answer.items, gold.items)
                 same_kind = (answer.kind == "union") == (gold.kind == "union")
                 return same_kind and self._in_any_order(answer.items, gold.items)
-            case Unordered([only], "set"), _:
-                return self._same(only, gold)
-            case _, Unordered():  # a gold may list several forms of one value
-                return all(self._same(answer, item) for item in gold.items)
+            case Unordered(), _:  # either side may list several forms of one value
+                return not _coordinates(answer) and all(self._same(item, gold) for item in answer.items)
+            case _, Unordered():
+                return not _coordinates(gold) and all(self._same(answer, item) for item in gold.items)
         return False
 
     def _in_order(self, answers: list[Answer], golds: list[Answer]) -> bool:
@@ -127,7 +128,7 @@ class Comparison:
         theirs = read_quantity(gold)
         # Where the gold is a formula, letters in the answer are its variables.
         formula = re.search(r"(?<![\\a-zA-Z\d])[a-zA-Z]|\d[a-df-zA-DF-Z]", theirs.value)
-        ours = read_quantity(answer, self.letters_are_units and not formula)
+        ours = read_quantity(answer, (self.letters_are_units or bool(theirs.unit)) and not formula)
         unit = theirs.unit or self.unit
         factor = conversion(ours.unit, unit)
         if factor is None:

@@ -9,15 +9,15 @@ WORD = "§"  # put before each word that was set as text, since `\text{m}` is a 
 
 Rewrite = tuple[str, str | Callable[[re.Match[str]], str]]
 
-_BRACED = r"\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}"
-_ARGUMENT = rf"\s*(\{{{_BRACED[2:-2].replace('(', '(?:', 1)}\}}|\\[a-zA-Z]+|\w)"
-_COMMANDS = {
-    **{"×": "cdot", "·": "cdot", "⋅": "cdot", "∙": "cdot", "±": "pm", "∓": "mp", "∞": "infty", "∪": "cup", "∈": "in"},
-    **{"≈": "approx", "∅": "emptyset", "ℝ": "mathbb{R}", "√": "sqrt", "∛": "sqrt[3]", "…": "dots", "µ": "mu"},
-    **{"⌊": "lfloor", "⌋": "rfloor", "⌈": "lceil", "⌉": "rceil", "λ": "lambda", "Å": "text{angstrom}"},
-}
+_NESTED = r"(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*"
+_BRACED = rf"\{{({_NESTED})\}}"
+_ARGUMENT = rf"\s*(\{{{_NESTED}\}}|\\[a-zA-Z]+|\w)"
+_COMMANDS = (
+    "×cdot ·cdot ⋅cdot ∙cdot ±pm ∓mp ∞infty ∪cup ∈in ≈approx ∅emptyset ℝmathbb{R} √sqrt ∛sqrt[3] …dots µmu λlambda"
+    " ⌊lfloor ⌋rfloor ⌈lceil ⌉rceil ∠angle Åtext{angstrom}"
+)
 _CHARACTERS = str.maketrans(
-    {character: f"\\{command} " for character, command in _COMMANDS.items()}
+    {entry[0]: f"\\{entry[1:]} " for entry in _COMMANDS.split()}
     | dict(zip("−–—÷⁄∕⩽⩾⟨⟩º˚~", "---///≤≥()°° ", strict=True))
     | {WORD: ""}
 )
@@ -113,6 +113,7 @@ _from_latex = _rewriter(
     (r"(?<![\\a-zA-Z])(?:np\.|math\.)?(sqrt|pi|(?:arc)?(?:sin|cos|tan)|ln|log|exp)(?![a-zA-Z])", r"\\\1 "),
     (rf"{WORD}\\", r"\\"),
     (rf"(?<![\\a-zA-Z]){WORD}?(?i:inf|infinity)\b", r"\\infty"),
+    (r"(\\(?:sin|cos|tan|cot|sec|csc)[^°]{0,9}?)(?<![\d.^])([\d.]+)\s*°", r"\1(\2\\pi/180)"),
     (r"\+\s*\\infty", r"\\infty"),
     (r"[\s.,;]+$", ""),
 )
@@ -128,7 +129,6 @@ spell_out_numbers = _rewriter(
     (r"(?<![\d.])0+(?=\d)", ""),
     (r"\^\s*(-\s*\d+)", r"^{\1}"),
     (r"\^\s*\(([^()]*)\)", r"^{\1}"),
-    (r"(\\(?:sin|cos|tan|cot|sec|csc)[^°]{0,9}?)(?<![\d.^])([\d.]+)\s*°", r"\1(\2\\pi/180)"),
 )
 
 

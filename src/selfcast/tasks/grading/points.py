@@ -32,7 +32,7 @@ def _snap(value: Any) -> Any:
     return nearest if abs(value - nearest) < mpmath.ldexp(1, -mpmath.mp.prec // 2) else value
 
 
-_FUNCTIONS = {name: getattr(mpmath, name) for name in _SHARED.split()} | {
+_FUNCTIONS: dict[str, Any] = {name: getattr(mpmath, name) for name in _SHARED.split()} | {
     "Add": lambda *terms: mpmath.fsum(terms),
     "Mul": lambda *factors: mpmath.fprod(factors),
     "Pow": _power,

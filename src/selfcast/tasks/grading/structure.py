@@ -132,7 +132,7 @@ def _matrix(factor: str, body: str) -> Ordered:
     factor = f"({'-1' if factor == '-' else factor})\\cdot" if factor else ""
     rows: list[list[Answer]] = [
         [f"{factor}({cell})" if factor else cell.strip() for cell in row.split("&")]
-        for row in body.split("⏎")
+        for row in re.split(r"⏎|\\(?=[-\d])", body)  # some data sets have lost one backslash of the two
         if row.strip()
     ]
     if all(len(row) == 1 for row in rows):

@@ -10,14 +10,12 @@ from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
 from sympy.parsing import sympy_parser
 
 from selfcast.tasks.grading.notation import WORD
-from selfcast.tasks.grading.pool import Question
 from selfcast.tasks.grading.points import Point, TooLargeError
+from selfcast.tasks.grading.pool import Question
 
 _CONVERSION = ConversionConfig(interpret_as_mixed_fractions=False, lowercase_symbols=False)  # or 2(3) would be 5
-_VARIABLE = re.compile(
-    r"(?:\\(?!log|sum|prod|int|lim)[a-zA-Z]+|(?<![\\a-zA-Z])[a-zA-Z])_(?:\{[^{}]*\}|\\[a-zA-Z]+|\w)"
-    r"|\\gamma"  # not Euler's constant
-)
+_DECORATED = re.compile(r"(\\[a-zA-Z]+|[a-zA-Z])((?:_(?:\{[^{}]*\}|\\[a-zA-Z]+|\w))?'*)")
+_OPERATORS = ("\\log", "\\sum", "\\prod", "\\int", "\\lim")
 _BITS = 200
 _MAX_BITS = 20_000
 _STEPWISE = (sympy.floor, sympy.ceiling, sympy.Mod, sympy.binomial, sympy.factorial)
@@ -53,7 +51,10 @@ def decide(question: Question) -> bool | None:
 
 @lru_cache(maxsize=1024)
 def _parse(text: str) -> sympy.Expr | None:
-    text = _VARIABLE.sub(_plain_variable, text.replace(WORD, ""))
+    if re.search(r"\d_", text):  # the parser would drop the base
+        return None
+    text = _DECORATED.sub(_plain_variable, text.replace(WORD, ""))
+    text = re.sub(r"\^(?:T|\{T\})", "^{(T)}", text)  # a power, not a transpose
     try:
         parsed = latex2sympy(text, normalization_config=None, conversion_config=_CONVERSION)
     except MemoryError:
@@ -64,7 +65,9 @@ def _parse(text: str) -> sympy.Expr | None:
 
 
 def _plain_variable(variable: re.Match[str]) -> str:
-    """The parser is slow on subscripts and fails on many, so each such variable gets a name that it reads at once."""
+    """The parser fails on many subscripts, drops primes and takes gamma for a constant: rename such variables."""
+    if variable[1] in _OPERATORS or not (variable[2] or variable[1] == "\\gamma"):
+        return variable[0]
     return f"\\variable{{v{re.sub(r'[{} ]', '', variable[0]).encode().hex()}}}"
 
 

@@ -20,11 +20,9 @@ lb pound = 453.59237 g; oz ounce = 1/16 lb; mph = 1 mi/h; kph = 1 km/h; *Hz hert
 *cal calorie = 4.184 J; *eV = 1.602176634e-19 J; *erg = 1e-7 J; *C coulomb = 1 A s; *V volt = 1 J/C;
 *Ω ohm = 1 V/A; *F farad = 1 C/V; *T tesla = 1 V s/m^2
 """
-_PREFIXES = {
-    **{("p", "pico"): -12, ("n", "nano"): -9, ("μ", "micro"): -6, ("m", "milli"): -3, ("c", "centi"): -2},
-    **{("d", "deci"): -1, ("k", "kilo"): 3, ("M", "mega"): 6, ("G", "giga"): 9},
-}
-_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_PREFIXES = {"pico": -12, "nano": -9, "micro": -6, "milli": -3, "centi": -2, "deci": -1}
+_PREFIXES |= {"kilo": 3, "Mega": 6, "Giga": 9}  # capitalized as their symbols are
+_SCALES = {"dozen": 12, "hundred": 100, "thousand": 1e3, "k": 1e3, "million": 1e6, "billion": 1e9, "trillion": 1e12}
 # After a number, these change or qualify it, so they cannot be dropped as a unit can.
 _NOT_A_UNIT = re.compile(
     r"\b(?:not?|n?or|if|unless|maybe|perhaps|possibly|probably|least|most|more|less|fewer|than|over|plus|minus|to"
@@ -81,7 +79,7 @@ def read_quantity(text: str, letters_are_units: bool = False) -> Quantity:
             continue
         if value and value[-1] not in "+-/^_(" and (found := read_unit(rest)) is not None:
             for word in found.keys() & _SCALES.keys():
-                value = f"({value})\\cdot {_SCALES[word]}^{{{found.pop(word)}}}"
+                value = f"({value})\\cdot {_SCALES[word]:.0f}^{{{found.pop(word)}}}"
             return Quantity(value.removesuffix("\\cdot"), found or unit)
         if not start["bare"] and start[0] != "°":
             break
@@ -133,8 +131,8 @@ def _define(definition: str) -> None:
         size, dimensions = _measure(read_unit(unit) or {})
         size *= Fraction(factor)
     _KNOWN.update(dict.fromkeys([symbol, *words], (size, dimensions)))
-    for (letter, prefix), power in _PREFIXES.items() if "*" in names else ():
-        prefixed = [letter + symbol, *(prefix + word for word in words)]
+    for prefix, power in _PREFIXES.items() if "*" in names else ():
+        prefixed = [("μ" if prefix == "micro" else prefix[0]) + symbol, *(prefix.lower() + word for word in words)]
         _KNOWN.update(dict.fromkeys(prefixed, (size * Fraction(10) ** power, dimensions)))
 
 
