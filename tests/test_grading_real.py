@@ -7,6 +7,7 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 
+from selfcast.tasks.grading.extraction import final_answer
 from selfcast.tasks.grading.graders import as_response, grade_all
 from selfcast.tasks.grading.verdict import Rubric
 
@@ -44,15 +45,19 @@ def verl_gold(row):
         ("math500/*", "answer", "math"),
         ("a[im]*/*.verl.parquet", verl_gold, "math"),
         ("a[im]*/test.jsonl", "answer", "math"),
+        ("aime24/*.parquet", "answer", "math"),
         ("olympiadbench/*", lambda row: row["final_answer"][0], "math"),
         ("gsm8k/*", "answer", "last-number"),
         ("svamp/*", "Answer", "last-number"),
         ("mawps/*.json", lambda row: row["lSolutions"][0], "last-number"),
         ("mawps/*.jsonl", "target", "last-number"),
         ("minerva/test.jsonl", "answer", "number"),
+        ("minerva/*solutions.jsonl", lambda row: final_answer(row["solution"]), "number"),
         ("scibench/*", "answer_number", "number"),
         ("*/dev.json", "answer", "choice"),
         ("arc-challenge/*.verl.parquet", verl_gold, "choice"),
+        ("arc-challenge/validation.parquet", "answerKey", "choice"),
+        ("arc-challenge/*.jsonl", "answerKey", "choice"),
         ("cruxeval/*", "output", "python-value"),
     ],
 )
