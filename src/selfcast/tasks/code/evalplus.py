@@ -2,7 +2,6 @@
 
 import re
 import threading
-import zlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,16 +24,15 @@ class _Differential:
     examples: str
     comparison: str
     atol: float
-    _results: list[bytes] = field(default_factory=list)  # compressed, as they are kept for the whole run
+    _results: list[bytes] = field(default_factory=list)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def passes(self, sources: Sources) -> bool:
         inputs = with_original_types(self.inputs, self.function, self.examples)
         with self._lock:
             if not self._results:
-                results = reference_results([self.reference], self.function, inputs)
-                self._results = [zlib.compress(result, 1) for result in results]
-        cases = list(zip(inputs, map(zlib.decompress, self._results), strict=True))
+                self._results = reference_results([self.reference], self.function, inputs)
+        cases = list(zip(inputs, self._results, strict=True))
         return passes_cases(sources, self.function, cases, self.comparison, self.atol)
 
 

@@ -13,7 +13,7 @@ from selfcast.errors import SelfcastError, explained
 from selfcast.tasks.code.extraction import fenced
 from selfcast.tasks.code.layout import ANSWER_FORMAT, CodeTask, Row, definition_of, function_name, text
 from selfcast.tasks.code.sandbox import CannotGrade
-from selfcast.tasks.code.suites import passes_cases, prints_expected
+from selfcast.tasks.code.suites import packed, passes_cases, prints_expected
 
 TEST_SECONDS = 6.0  # of CPU time
 MAX_UNPACKED_BYTES = 2**30
@@ -66,7 +66,7 @@ def livecodebench_task(row: Row) -> CodeTask:
 
 
 def _cases(stored: str, column: str, function: str | None) -> list[tuple[Any, Any]]:
-    """Input and output; for a function, its arguments and its pickled result."""
+    """Input and output; for a function, its arguments and its packed result."""
     faults = ValueError, TypeError, KeyError, AttributeError, RecursionError, zlib.error
     with explained(f"a coding problem's `{column}` is not a list of {{input, output, testtype}}", *faults):
         stored = stored.strip() or "[]"
@@ -77,16 +77,14 @@ def _cases(stored: str, column: str, function: str | None) -> list[tuple[Any, An
             raise ValueError("`functional` tests go with a `func_name` in `metadata`, and `stdin` tests with none")
         if not function:
             return [(test["input"], test["output"]) for test in tests]
-        return [
-            ([json.loads(line) for line in test["input"].strip().split("\n")], pickle.dumps(json.loads(test["output"])))
-            for test in tests
-        ]
+        arguments = [[json.loads(line) for line in test["input"].strip().split("\n")] for test in tests]
+        return list(zip(arguments, (packed(pickle.dumps(json.loads(test["output"]))) for test in tests), strict=True))
 
 
-def _unpacked(packed: str) -> str:
+def _unpacked(encoded: str) -> str:
     """Base64 of zlib of a pickle of one string. The pickle is read as a list of opcodes, never loaded."""
     inflater = zlib.decompressobj()
-    data = inflater.decompress(base64.b64decode(packed), MAX_UNPACKED_BYTES)
+    data = inflater.decompress(base64.b64decode(encoded), MAX_UNPACKED_BYTES)
     if not inflater.eof:
         raise ValueError(f"it is cut off, or unpacks to more than {MAX_UNPACKED_BYTES:,} bytes")
     framing = ("PROTO", "FRAME", "MEMOIZE", "PUT", "BINPUT", "STOP")

@@ -22,6 +22,7 @@ from selfcast.tasks.code.seccomp import MACHINES, syscall_filter
 
 WALL_FACTOR = 5  # wall time allowed per second of CPU time, so that a busy machine fails no program
 OUTPUT_BYTES = 64 * 2**20
+_MESSAGE_BYTES = 384 * 2**20  # one right result in MBPP+ takes about 250 MiB
 _START_SECONDS = 12.0
 
 Stream = IO[bytes] | int
@@ -45,7 +46,7 @@ class Sandbox:
         with self._within(seconds) as channel:
             if message is not None:
                 channel().sendall(framed(message), socket.MSG_NOSIGNAL)
-            return read_message(lambda size: channel().recv(size))
+            return read_message(lambda size: channel().recv(size), _MESSAGE_BYTES)
 
     def output(self, seconds: float) -> bytes:
         """All that the process writes from now on, if it then exits normally."""

@@ -1,5 +1,6 @@
 """The three kinds of tests: calls with known results, assertions in Python, and standard input with known output."""
 
+import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,6 +27,11 @@ _CORRECTIONS = {
 Sources = list[str]  # a program, after whatever is run ahead of it in the same module
 
 
+def packed(pickled_result: bytes) -> bytes:
+    """Results are large, repetitive, and may be kept for a whole run."""
+    return zlib.compress(pickled_result, 1)
+
+
 def passes_cases(
     sources: Sources,
     function: str,
@@ -34,7 +40,7 @@ def passes_cases(
     atol: float = 0.0,
     seconds: float | None = None,
 ) -> bool:
-    """Each case is a call's arguments and its pickled result."""
+    """Each case is a call's arguments and its `packed` result."""
     job = {"function": function, "cases": cases, "comparison": comparison, "atol": atol}
     return _judged(sources, seconds or CALL_SECONDS, "judge.run_cases", job) == PASSED
 
@@ -44,7 +50,8 @@ def reference_results(sources: Sources, function: str, inputs: Sequence[Any]) ->
     seconds = 3 * CALL_SECONDS
     with sandbox("program.serve_calls", sources=sources, seconds=seconds) as reference:
         try:
-            return [reference.ask(request(Remote(None, function), arguments, {}), seconds) for arguments in inputs]
+            calls = (request(Remote(None, function), arguments, {}) for arguments in inputs)
+            return [packed(reference.ask(call, seconds)) for call in calls]
         except Ended as error:
             raise CannotGrade("the reference program fails on its own inputs") from error
 

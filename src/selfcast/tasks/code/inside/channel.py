@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 
-MAX_MESSAGE_BYTES = 256 * 2**20
 _HEADER_BYTES = 8
 
 # What a judge says. Anything else is a request for the program.
@@ -14,7 +13,7 @@ def framed(message: bytes) -> bytes:
     return len(message).to_bytes(_HEADER_BYTES) + message
 
 
-def read_message(read: Callable[[int], bytes]) -> bytes:
+def read_message(read: Callable[[int], bytes], limit: int | None = None) -> bytes:
     def exactly(size: int) -> bytes:
         data = bytearray()
         while len(data) < size:
@@ -25,7 +24,7 @@ def read_message(read: Callable[[int], bytes]) -> bytes:
         return bytes(data)
 
     size = int.from_bytes(exactly(_HEADER_BYTES))
-    if size > MAX_MESSAGE_BYTES:
+    if limit is not None and size > limit:
         raise ConnectionError("the message is too long")
     return exactly(size)
 

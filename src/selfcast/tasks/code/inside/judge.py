@@ -3,6 +3,7 @@
 import builtins
 import importlib
 import sys
+import zlib
 from typing import Any
 
 from selfcast.tasks.code.inside.channel import CRASHED, FAILED, PASSED, Channel
@@ -12,7 +13,10 @@ from selfcast.tasks.code.inside.remote import Remote, result
 
 def run_cases(channel: Channel, function: str, cases: list[tuple[Any, bytes]], comparison: str, atol: float) -> None:
     call, agree = Remote(channel, function), COMPARISONS[comparison]
-    right = all(agree(call(*arguments), result(expected, channel), arguments, atol) for arguments, expected in cases)
+    right = all(
+        agree(call(*arguments), result(zlib.decompress(expected), channel), arguments, atol)
+        for arguments, expected in cases
+    )
     channel.send(PASSED if right else FAILED)
 
 

@@ -1,7 +1,6 @@
 """The program's side. It is told inputs and gives outputs; it never holds an expected value or a verdict."""
 
 import os
-import pickle
 import signal
 import sys
 from types import ModuleType
@@ -32,7 +31,7 @@ def serve_calls(channel: Channel, sources: list[str], seconds: float) -> None:
     while True:
         request = channel.receive()
         _allow(seconds)
-        function, arguments, keywords = load(request, find, pickle.Unpickler)
+        function, arguments, keywords = load(request, find, trusted=True)
         channel.send(dump(function(*arguments, **keywords), lambda value: describe_result(value, kept)))
 
 

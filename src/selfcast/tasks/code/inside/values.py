@@ -9,40 +9,45 @@ from collections.abc import Callable, Set
 from numbers import Number
 from typing import Any
 
-_PLAIN = frozenset({type(None), bool, int, float, str, bytes, bytearray, list, tuple, set, frozenset, dict})
+_PLAIN_BASES: tuple[type, ...] = (int, float, str, bytes, list, tuple, set, frozenset, dict)
 
 
-class PlainUnpickler(pickle.Unpickler):
-    """A pickle can run only what it can name."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        raise pickle.UnpicklingError(f"the pickle asks to run {module}.{name}")
+def _described(description: Any) -> Any:
+    """Only its name is used: `load` puts `rebuild` in its place."""
 
 
 def dump(value: Any, describe: Callable[[Any], Any]) -> bytes:
-    """A pickle in which each object that `describe` has a description for is replaced by it."""
+    """A pickle in which each object that is not plain is replaced by its description, if it has one."""
 
     class Pickler(pickle.Pickler):
-        persistent_id = staticmethod(describe)
+        def reducer_override(self, item: Any) -> Any:
+            description = None if item is _described else describe(item)
+            return NotImplemented if description is None else (_described, (description,))
 
     stream = io.BytesIO()
     Pickler(stream, protocol=5).dump(value)
     return stream.getvalue()
 
 
-def load(data: bytes, rebuild: Callable[[Any], Any], base: type[pickle.Unpickler] = PlainUnpickler) -> Any:
-    return type("Unpickler", (base,), {"persistent_load": staticmethod(rebuild)})(io.BytesIO(data)).load()
+def load(data: bytes, rebuild: Callable[[Any], Any], trusted: bool = False) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if (module, name) == (__name__, _described.__name__):
+                return rebuild
+            if not trusted:  # a pickle can run only what it can name
+                raise pickle.UnpicklingError(f"the pickle asks to run {module}.{name}")
+            return super().find_class(module, name)
+
+    return Unpickler(io.BytesIO(data)).load()
 
 
-def describe_result(value: Any, kept: list[Any]) -> tuple[str, Any] | None:
-    """None for a plain value. An object with no plain equivalent is added to `kept`."""
-    if type(value) in _PLAIN:
-        return None
+def describe_result(value: Any, kept: list[Any]) -> tuple[str, Any]:
+    """An object with no plain equivalent is added to `kept`."""
     if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
         return "plain", value.tolist()
     if isinstance(value, complex):
         return "complex", (value.real, value.imag)
-    for base in _PLAIN:
+    for base in _PLAIN_BASES:
         if isinstance(value, base):
             return "plain", base(value)
     if isinstance(value, Set):
