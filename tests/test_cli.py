@@ -77,7 +77,7 @@ def test_dry_run_prints_the_resolved_config_and_both_prompts(run, settings, no_w
         ("--model ./missing", "does not exist"),
         ("--model nobody/nothing", "cannot open the model"),
         (f"--model {ROOT}", "no config.json"),
-        (f"--out {ROOT}/LICENSE", "as the run folder"),
+        (f"--out {ROOT}/LICENSE", "as a run folder"),
     ],
 )
 def test_bad_input_gets_one_line_before_any_weights_load(run, no_weights, arguments, message):

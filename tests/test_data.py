@@ -49,7 +49,7 @@ def test_duplicates_and_empty_answers_are_reported(tmp_path, caplog):
         ('{"problem": "\\ud83d", "answer": "1"}', "line 1"),
         ('{"problem": "a", "answer": "1"}\n{"problem": ', "line 2"),
         ('{"text": "a", "answer": "1"}', "text, answer"),
-        ('{"problem": "a", "question": "b", "answer": "1"}', "dataset.problem_column"),
+        ('{"problem": "a", "question": "b", "answer": "1"}', "--problem-column"),
         ('{"problem": "a", "answer": ""}', "empty answer"),
     ],
 )
@@ -96,7 +96,7 @@ def test_arithmetic_is_right_seeded_and_held_out():
 
 def test_every_epoch_sees_each_problem_once_whatever_the_step_size():
     progress = Progress()
-    stream = [problem for _ in range(7) for problem in progress.next_problems(range(7), 3, seed=0).values()]
+    stream = [index for _ in range(7) for index in progress.next_indices(7, 3, seed=0).values()]
     assert [sorted(stream[start : start + 7]) for start in (0, 7, 14)] == [list(range(7))] * 3
     assert stream[:7] != stream[7:14]
-    assert list(Progress().next_problems(range(7), 21, seed=0).values()) == stream
+    assert list(Progress().next_indices(7, 21, seed=0).values()) == stream

@@ -26,7 +26,7 @@ class EvaluationFolder:
         self.path, self._manifest, self._results = path, path / "evaluation.json", path / "results.json"
 
     def claimed(self) -> AbstractContextManager[None]:
-        return claimed(self._manifest, "evaluation")
+        return claimed(self._manifest, "an evaluation")
 
     def config(self) -> EvaluationConfig:
         return validate(EvaluationConfig, self._read_manifest()["settings"])

@@ -34,7 +34,7 @@ class RunFolder:
         self._metrics, self._rollouts = path / "metrics.jsonl", path / "rollouts"
 
     def claimed(self) -> AbstractContextManager[None]:
-        return claimed(self._manifest, "run")
+        return claimed(self._manifest, "a run")
 
     def check_resumable(self, config: Config, fingerprints: Mapping[str, str]) -> None:
         """Refuse to continue a run as something else. One that has saved no weights starts afresh anyway."""

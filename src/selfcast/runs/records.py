@@ -18,10 +18,10 @@ Record = dict[str, Any]
 def claimed(manifest: Path, kind: str) -> Iterator[None]:
     """Hold the manifest's folder against other processes. It must be new, empty or have the manifest."""
     folder = manifest.parent
-    with explained(f"cannot use {folder} as the {kind} folder", OSError):
+    with explained(f"cannot use {folder} as {kind} folder", OSError):
         folder.mkdir(parents=True, exist_ok=True)
         if not manifest.exists() and any(not file.name.startswith(".") for file in folder.iterdir()):
-            raise SelfcastError(f"{folder} holds other files and is no {kind} folder: choose another --out")
+            raise SelfcastError(f"{folder} holds other files and is not {kind} folder: choose another --out")
         try:
             lock = FileLock(folder / ".lock").acquire(blocking=False)
         except Timeout:
