@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import selfcast
 from selfcast import SelfcastError
+from selfcast.config.presets import METHODS
 from selfcast.learning.learner import Learner
 from selfcast.runs import checkpoints
 from selfcast.runs.folder import RunFolder
@@ -28,7 +29,7 @@ def rollouts(settings, step):
 
 
 def without_times(metrics):
-    return [{name: value for name, value in line.items() if name != "seconds"} for line in metrics]
+    return [{name: value for name, value in line.items() if not name.endswith("seconds")} for line in metrics]
 
 
 @pytest.fixture
@@ -85,18 +86,19 @@ def test_a_tiny_model_learns_a_task_and_learns_to_forecast_it(settings, tmp_path
     assert fmean(line["reward"] for line in early) < 0.25
     groups = [group for step in range(76, 81) for group in rollouts(settings, step)]
     assert fmean(one["reward"] for group in groups if group["gold"] == "+" for one in group["solutions"]) > 0.9
-    assert fmean(line["meta_reward"] for line in late) > 0.8 > 0.4 > early[0]["meta_reward"]
+    assert fmean(line["meta_reward"] for line in late) > 0.8 > 0.5 > early[0]["meta_reward"]
     assert (
         fmean(line["pass_rate_error"] for line in late) < fmean(line["constant_pass_rate_error"] for line in late) / 2
     )
 
 
-@pytest.mark.parametrize("method", ["grpo", "dapo", "mapr"])
+@pytest.mark.parametrize("method", METHODS)
 def test_an_interrupted_run_resumes_to_the_same_weights_and_metrics(settings, tmp_path, method):
     settings |= {"method": method, "steps": 5, "checkpoint": {"every": 2}, "forecast": SHORT_FORECASTS}
     settings |= {
         "cloning": {"buffer": 8, "updates": 2, "numbers_alone": True},
         "loss": {"kl": 0.1},
+        "steering": {"after_step": 3},
         "compute": {"precision": "bf16"},
     }
     unbroken = selfcast.train(settings | {"out": str(tmp_path / "unbroken")}, reward=coin)

@@ -27,7 +27,7 @@ def train(
     config: Annotated[Path | None, Argument(help="A TOML file of settings. Flags override it.")] = None,
     model: Annotated[str | None, Option(help="A hub name or a folder.")] = None,
     data: Annotated[str | None, Option(help="A file, folder, hub data set or benchmark, or 'arithmetic'.")] = None,
-    method: Annotated[str | None, Option(help="grpo, dapo or mapr (the default).")] = None,
+    method: Annotated[str | None, Option(help="selfcast (the default), grpo, dapo, mapr or mapr-efficient.")] = None,
     steps: Annotated[int | None, Option(help="Training steps in all.")] = None,
     problems_per_step: Annotated[int | None, Option(help="Problems in a step.")] = None,
     samples: Annotated[int | None, Option(help="Solutions per problem.")] = None,

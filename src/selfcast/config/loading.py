@@ -11,7 +11,7 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from selfcast.config.presets import Settings, merge, method_preset, without
+from selfcast.config.presets import METHODS, Settings, merge, without
 from selfcast.config.schema import Config, Section
 from selfcast.errors import SelfcastError, explained
 
@@ -26,13 +26,31 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
     elif isinstance(source, Mapping):
         settings = dict(source)
     else:
-        with explained(f"cannot read the config {source}", OSError, ValueError):
-            settings = tomllib.loads(Path(source).expanduser().read_text(encoding="utf-8-sig"))
+        settings = _read(Path(source).expanduser())
     overrides = overrides or {}
     if "method" in settings and overrides.get("method", settings["method"]) != settings["method"]:
         # A resolved config spells out its own method's switches, which must not outlast the method.
-        settings = without(settings, method_preset(settings))
+        settings = without(settings, _switches(settings["method"]))
     return validate(Config, merge(settings, overrides))
+
+
+def _read(path: Path, extended_by: tuple[Path, ...] = ()) -> Settings:
+    """A file's settings, on top of those of the file that it `extends`."""
+    if path.resolve() in extended_by:
+        raise SelfcastError(f"the config {path} extends itself")
+    with explained(f"cannot read the config {path}", OSError, ValueError):
+        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    if "extends" not in settings:
+        return settings
+    base = path.parent / Path(str(settings.pop("extends"))).expanduser()
+    return merge(_read(base, (*extended_by, path.resolve())), settings)
+
+
+def _switches(method: str) -> Settings:
+    """This method's value of each setting that any method sets."""
+    resolved = validate(Config, {"model": "-", "data": "-", "method": method}).model_dump()
+    sections = merge(*METHODS.values())
+    return {section: {name: resolved[section][name] for name in names} for section, names in sections.items()}
 
 
 def validate(kind: type[AnySection], settings: Mapping[str, Any]) -> AnySection:

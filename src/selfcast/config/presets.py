@@ -5,10 +5,14 @@ from typing import Any
 
 Settings = dict[str, Any]
 
+_STEERED = {"gating": True, "cutoff": True, "hints": True}
+# Each method differs from the defaults, which are MAPR's.
 METHODS: dict[str, Settings] = {
-    "grpo": {"forecast": {"enabled": False}, "dynamic_sampling": {"enabled": False}},
+    "grpo": {"forecast": {"enabled": False}},
     "dapo": {"forecast": {"enabled": False}, "dynamic_sampling": {"enabled": True}},
-    "mapr": {"forecast": {"enabled": True, "notion_rule": "count"}, "dynamic_sampling": {"enabled": False}},
+    "mapr": {},
+    "mapr-efficient": {"steering": _STEERED},
+    "selfcast": {"forecast": {"notion_rule": "rate", "every": 8, "share": 0.25}, "instant": {"enabled": True}},
 }
 DEFAULT_METHOD = "mapr"
 

@@ -100,6 +100,10 @@ class ForecastConfig(Section):
     """Sample and train forecasts. Set by `method`."""
     samples: GroupSize | None = None
     """Forecasts per problem (M). Unset: as many as solutions."""
+    every: PositiveInt = 1
+    """Write forecasts in one step of so many. Set by `method`."""
+    share: Share = 1.0
+    """The share of such a step's problems that get forecasts. Set by `method`."""
     format: Literal["guided", "free"] = "guided"
     """`guided` decodes the object under a grammar; `free` is the paper's, for models that can follow the prompt."""
     reasoning_tokens: NonNegativeInt | None = None
@@ -120,6 +124,40 @@ class ForecastConfig(Section):
         if self.enabled and not (self.difficulty_weight or self.length_weight or self.notion_weight):
             raise ValueError("all three weights are 0; to train without forecasts use method grpo")
         return self
+
+
+class SteeringConfig(Section):
+    gating: bool = False
+    """Skip a problem whose written forecasts agree that it is always or never solved. Set by `method`."""
+    cutoff: bool = False
+    """Stop a solution at twice the median forecast length. Set by `method`."""
+    hints: bool = False
+    """Add the notions that most forecasts name to the solution prompt. Set by `method`."""
+    after_step: NonNegativeInt = 80
+    """Up to this step, gating and cutoff are only recorded."""
+
+    @property
+    def enabled(self) -> bool:
+        return self.gating or self.cutoff or self.hints
+
+
+class InstantConfig(Section):
+    enabled: bool = False
+    """Fit the instant forecast, and choose problems by it while it is trusted. Set by `method`."""
+    pool: PositiveInt = 4
+    """Candidates scored for each place in the batch."""
+    signal: PositiveFloat | None = None
+    """Stop choosing at this many times the signal expected of a random batch. Unset: fill the batch."""
+    audit_share: Share = 0.125
+    """The share of a batch that is drawn at random and has no cutoff; at least one problem."""
+    trust_at: float = 1.5
+    """By how many standard errors the forecasts must beat chance to be followed."""
+    gate_below: Annotated[float, Field(ge=0, le=1)] = 0.05
+    """A problem with a lower chance of signal is never chosen."""
+    cutoff_loss: Annotated[float, Field(ge=0, lt=1)] = 0.01
+    """The share of right solutions that the cutoff may lose. 0 turns it off."""
+    first_samples: PositiveInt | None = None
+    """Sample so many first, and the rest only where signal is likely. Unset: all at once."""
 
 
 class CloningConfig(Section):
@@ -209,7 +247,7 @@ class Config(Section):
     data: Location
     """A file, a folder, a hub data set, a benchmark's name, or `arithmetic`."""
     method: str = DEFAULT_METHOD
-    """A preset over the settings below: `grpo`, `dapo` or `mapr`."""
+    """A preset over the settings below: `grpo`, `dapo`, `mapr`, `mapr-efficient` or `selfcast`."""
     steps: PositiveInt = 100
     """Training steps in all. Raise it to extend a run."""
     problems_per_step: PositiveInt = 8
@@ -230,6 +268,8 @@ class Config(Section):
     sampling: SamplingConfig = SamplingConfig()
     reward: RewardConfig = RewardConfig()
     forecast: ForecastConfig = ForecastConfig()
+    steering: SteeringConfig = SteeringConfig()
+    instant: InstantConfig = InstantConfig()
     cloning: CloningConfig = CloningConfig()
     dynamic_sampling: DynamicSamplingConfig = DynamicSamplingConfig()
     loss: LossConfig = LossConfig()
@@ -266,9 +306,11 @@ class Config(Section):
         return method
 
     @model_validator(mode="after")
-    def _penalty_fits(self) -> Self:
+    def _settings_agree(self) -> Self:
         if self.reward.overlong_tokens > self.max_new_tokens:
             raise ValueError("reward.overlong_tokens cannot exceed max_new_tokens")
+        if self.steering.enabled and (self.instant.enabled or not self.forecast.enabled):
+            raise ValueError("steering needs forecast.enabled and not instant.enabled, as in method mapr-efficient")
         return self
 
 

@@ -30,7 +30,7 @@ class Request:
 class Completion:
     tokens: list[int] = field(default_factory=list)  # with the end token, if there was one
     logprobs: list[float] = field(default_factory=list)  # 0 for an inserted token
-    stop: Literal["end", "length"] = "length"
+    stop: Literal["end", "length", "cutoff"] = "length"  # samplers say "length" for any budget
     inserted: set[int] = field(default_factory=set)  # positions of the tokens that the model did not choose
     allowed: dict[int, Allowed] = field(default_factory=dict)  # by position, the restriction it chose under
 

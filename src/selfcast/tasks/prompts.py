@@ -1,6 +1,7 @@
 """From a problem to the token ids of its two prompts."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
+from dataclasses import replace
 from typing import Any
 
 from selfcast.config.schema import Config, PromptConfig
@@ -40,14 +41,16 @@ class Prompter:
         if config.template_options and not self.chat:
             raise SelfcastError("prompt.template_options is set, but no chat template is in use: set prompt.chat=true")
 
-    def solution_text(self, problem: Problem) -> str:
+    def solution_text(self, problem: Problem, hints: Sequence[str] = ()) -> str:
+        if hints:
+            problem = replace(problem, text=f"{problem.text}\n\nThese notions may help: {', '.join(hints)}.")
         wanted = ANSWER_FORMAT[problem.rubric.grader] if problem.rubric else ""
         asks_already = "\\boxed" in wanted and "\\boxed" in problem.whole_text
         usual = f"{{problem}}\n\n{wanted}" if wanted and not asks_already else "{problem}"
         return self._render(problem, self._config.solution or usual)
 
-    def solution_prompt(self, problem: Problem) -> list[int]:
-        return self.encode_prompt(self.solution_text(problem))
+    def solution_prompt(self, problem: Problem, hints: Sequence[str] = ()) -> list[int]:
+        return self.encode_prompt(self.solution_text(problem, hints))
 
     def forecast_text(self, problem: Problem, config: Config) -> str:
         template = (self._config.forecast or FORECAST_PROMPT).replace("{max_length}", str(config.max_new_tokens))

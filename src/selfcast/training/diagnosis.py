@@ -30,6 +30,8 @@ def _cause_of_no_signal(recent: Sequence[Metrics], config: Config) -> tuple[str,
     def mean(name: str) -> float:
         return fmean(metrics[name] for metrics in recent)
 
+    if all(metrics.get("gated_share") == 1 for metrics in recent):
+        return "gated", "the forecasts gate every problem. Raise steering.after_step, or use --method selfcast."
     if mean("ungraded_share") > 0.5:
         return "ungraded", "most could not be graded. Check the answers, and that a reward function returns numbers."
     if mean("accuracy") == 1:

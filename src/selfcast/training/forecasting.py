@@ -1,12 +1,14 @@
-"""Sampling forecasts, scoring them against the solutions, and picking the experts."""
+"""Written forecasts: sampling them, taking their advice, scoring them against the solutions, and picking experts."""
 
 from collections.abc import Iterator, Sequence
+from math import ceil
 
 from selfcast.method.cloning import Expert, ScoredForecast, expert_text
 from selfcast.method.forecast import CLOSING, forecast_schema, parse_forecast
-from selfcast.method.forecast_reward import Outcome, Solution, Weights
+from selfcast.method.forecast_reward import Outcome, Weights
+from selfcast.method.steering import Advice, advise
 from selfcast.models.distribution import Distribution
-from selfcast.sampling.protocol import Completion, Form, Request, Sampler
+from selfcast.sampling.protocol import Form, Request, Sampler
 from selfcast.tasks.prompts import forecast_opening
 from selfcast.training.groups import Forecasts, Group
 from selfcast.training.setup import Setup, forecast_budget
@@ -18,16 +20,49 @@ class Forecaster:
     def __init__(self, setup: Setup, sampler: Sampler) -> None:
         self._config, self._prompter, self._sampler = setup.config, setup.prompter, sampler
 
-    def add_forecasts(self, groups: Sequence[Group]) -> None:
-        """Groups without one graded solution get none: there would be nothing to check them against."""
-        config = self._config
-        groups = [group for group in groups if any(reward is not None for reward in group.solutions.rewards)]
+    def steer(self, groups: Sequence[Group]) -> None:
+        """Forecast before solving, and have the groups follow the advice that is switched on."""
+        switches = self._config.steering
+        self._write(groups)
+        for group in groups:
+            full = advise(group.forecasts.parsed)
+            cutoff, hints = full.cutoff if switches.cutoff else None, full.hints if switches.hints else ()
+            group.advice, group.followed = Advice(full.skip and switches.gating, cutoff, hints), True
+
+    def check(self, groups: Sequence[Group], step: int) -> None:
+        """Score the forecasts, after writing those that are due. Without a graded solution there is no score."""
+        settings = self._config.forecast
+        groups = [group for group in groups if group.solutions.graded]
+        if (step - 1) % settings.every == 0:
+            due = groups[: ceil(settings.share * len(groups))]
+            self._write([group for group in due if not group.forecasts.completions])
+        for group in groups:
+            if group.forecasts.completions:
+                self._score(group)
+                if not group.advice and not self._config.instant.enabled:  # what steering would have done
+                    group.advice = advise(group.forecasts.parsed)
+
+    def experts(self, groups: Sequence[Group], step: int) -> Iterator[Expert]:
+        settings, prompter = self._config.cloning, self._prompter
+        for forecasts in (group.forecasts for group in groups):
+            outcome = forecasts.outcome
+            text = outcome and expert_text(
+                forecasts.scored, outcome, settings.min_notion_reward, settings.numbers_alone
+            )
+            if text:
+                context, cloned = (
+                    prompter.encode_continuation(part.removeprefix(forecast_opening(self._config))) for part in text[:2]
+                )
+                cloned += [prompter.end_token] if text.complete else []
+                if len(context) + len(cloned) <= forecast_budget(self._config):
+                    yield Expert(step, forecasts.prompt + context, cloned)
+
+    def _write(self, groups: Sequence[Group]) -> None:
+        config, prompter = self._config, self._prompter
         schema = forecast_schema(config.max_new_tokens, config.forecast.max_notions)
         guided = config.forecast.format == "guided"
-        form = Form(config.reasoning_tokens, CLOSING, schema, self._prompter.end_token) if guided else None
-        prompts = [
-            self._prompter.encode_prompt(self._prompter.forecast_text(group.problem, config)) for group in groups
-        ]
+        form = Form(config.reasoning_tokens, CLOSING, schema, prompter.end_token) if guided else None
+        prompts = [prompter.encode_prompt(prompter.forecast_text(group.problem, config)) for group in groups]
         requests = [
             Request(
                 prompt,
@@ -40,35 +75,18 @@ class Forecaster:
         ]
         sampled = self._sampler.generate(requests, Distribution.of(config.sampling))
         for group, prompt, completions in zip(groups, prompts, sampled, strict=True):
-            group.forecasts = self._score(group, prompt, completions)
+            texts = [forecast_opening(config) + prompter.decode(completion.tokens) for completion in completions]
+            parsed = [parse_forecast(text, config.max_new_tokens) for text in texts]
+            group.forecasts = Forecasts(prompt, completions, texts, [None] * len(texts), parsed)
 
-    def experts(self, groups: Sequence[Group], step: int) -> Iterator[Expert]:
-        settings, prompter = self._config.cloning, self._prompter
-        for forecasts in filter(None, (group.forecasts for group in groups)):
-            text = expert_text(forecasts.scored, forecasts.outcome, settings.min_notion_reward, settings.numbers_alone)
-            if text:
-                context, cloned = (
-                    prompter.encode_continuation(part.removeprefix(forecast_opening(self._config))) for part in text[:2]
-                )
-                cloned += [prompter.end_token] if text.complete else []
-                if len(context) + len(cloned) <= forecast_budget(self._config):
-                    yield Expert(step, forecasts.prompt + context, cloned)
-
-    def _score(self, group: Group, prompt: list[int], completions: list[Completion]) -> Forecasts:
-        settings, solutions = self._config.forecast, group.solutions
-        graded = [
-            Solution(text, len(completion.tokens), judgement.correct)
-            for text, completion, judgement in zip(
-                solutions.texts, solutions.completions, solutions.judgements, strict=True
-            )
-            if judgement.reward is not None
-        ]
+    def _score(self, group: Group) -> None:
+        settings, forecasts = self._config.forecast, group.forecasts
         # The whole prompt, so that echoing its instructions ("final answer") is no notion either.
-        outcome = Outcome(self._prompter.solution_text(group.problem), graded, settings.notion_rule)
+        outcome = Outcome(self._prompter.solution_text(group.problem), group.solutions.graded, settings.notion_rule)
         weights = Weights(settings.difficulty_weight, settings.length_weight, settings.notion_weight)
-        scored = []
-        for completion in completions:
-            text = forecast_opening(self._config) + self._prompter.decode(completion.tokens)
-            forecast = parse_forecast(text, self._config.max_new_tokens)
-            scored.append(ScoredForecast(text, forecast, outcome.score(forecast, weights)))
-        return Forecasts(prompt, completions, [one.reward.total for one in scored], scored, outcome)
+        forecasts.outcome = outcome
+        forecasts.scored = [
+            ScoredForecast(text, forecast, outcome.score(forecast, weights))
+            for text, forecast in zip(forecasts.texts, forecasts.parsed, strict=True)
+        ]
+        forecasts.rewards = [one.reward.total for one in forecasts.scored]

@@ -2,17 +2,21 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from selfcast.errors import SelfcastError, explained
 from selfcast.learning.learner import Learner
 from selfcast.models.policy import Policy
+from selfcast.models.prompt_states import prompt_states
 from selfcast.runs.atomic import atomically
 from selfcast.runs.checkpoints import load_newest_checkpoint
 from selfcast.runs.folder import Metrics, RunFolder
+from selfcast.runs.head_file import save_head
 from selfcast.sampling.embedded import EmbeddedSampler
 from selfcast.tasks.rewards import Judge
+from selfcast.training.choosing import Chooser
 from selfcast.training.loop import Trainer
 from selfcast.training.progress import Progress
 from selfcast.training.setup import Setup
@@ -23,7 +27,7 @@ log = logging.getLogger(__name__)
 def launch(setup: Setup, judge: Judge, folder: RunFolder, on_step: Callable[[Metrics], None]) -> list[Metrics]:
     config = setup.config
     checkpoint = load_newest_checkpoint(folder.checkpoints)
-    progress = Progress.model_validate(checkpoint.progress) if checkpoint else Progress()
+    progress = Progress.restore(checkpoint) if checkpoint else Progress()
     if not checkpoint and folder.final.exists():
         raise SelfcastError(
             f"{folder.path} holds a trained model but no checkpoint to resume from: choose another --out"
@@ -40,8 +44,11 @@ def launch(setup: Setup, judge: Judge, folder: RunFolder, on_step: Callable[[Met
         del checkpoint
     sampler = EmbeddedSampler(policy, setup.prompter.end_tokens, config.compute.cache_tokens)
     history = folder.begin(config, setup.splits.fingerprints, progress.step)
+    chooser = Chooser(setup, partial(prompt_states, policy), progress)
     with explained("lower compute.micro_batch_tokens or compute.cache_tokens", torch.OutOfMemoryError):
-        Trainer(setup, sampler, learner, judge, folder, progress).run(history, on_step)
-    with atomically(folder.final) as partial:
-        policy.save(partial, setup.prompter.end_tokens)
+        Trainer(setup, chooser, sampler, learner, judge, folder, progress).run(history, on_step)
+    with atomically(folder.final) as final:
+        policy.save(final, setup.prompter.end_tokens)
+        if chooser.head:
+            save_head(chooser.head, final)
     return history

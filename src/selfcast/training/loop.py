@@ -9,14 +9,21 @@ from selfcast.errors import SelfcastError
 from selfcast.learning.examples import Example
 from selfcast.learning.learner import Learner
 from selfcast.method.cloning import refill
-from selfcast.runs.checkpoints import Checkpoint, save_checkpoint
+from selfcast.runs.checkpoints import save_checkpoint
 from selfcast.runs.folder import Metrics, RunFolder
 from selfcast.sampling.protocol import Sampler
 from selfcast.tasks.rewards import Judge
+from selfcast.training.choosing import Chooser
 from selfcast.training.diagnosis import diagnose
 from selfcast.training.forecasting import Forecaster
 from selfcast.training.groups import Group
-from selfcast.training.metrics import evaluation_metrics, forecast_metrics, solution_metrics
+from selfcast.training.metrics import (
+    advice_metrics,
+    evaluation_metrics,
+    forecast_metrics,
+    instant_metrics,
+    solution_metrics,
+)
 from selfcast.training.progress import Progress
 from selfcast.training.setup import Setup
 from selfcast.training.solving import Solver
@@ -28,10 +35,17 @@ _MAX_SKIPPED_STEPS = 5  # in a row, for non-finite gradients
 
 class Trainer:
     def __init__(
-        self, setup: Setup, sampler: Sampler, learner: Learner, judge: Judge, folder: RunFolder, progress: Progress
+        self,
+        setup: Setup,
+        chooser: Chooser,
+        sampler: Sampler,
+        learner: Learner,
+        judge: Judge,
+        folder: RunFolder,
+        progress: Progress,
     ) -> None:
         self.config, self.learner, self.folder, self.progress = setup.config, learner, folder, progress
-        self.solver, self.forecaster = Solver(setup, sampler, judge), Forecaster(setup, sampler)
+        self.chooser, self.solver, self.forecaster = chooser, Solver(setup, sampler, judge), Forecaster(setup, sampler)
         self._evaluates = bool(setup.splits.held_out)
         self._reported: set[str] = set()
 
@@ -54,7 +68,7 @@ class Trainer:
                 metrics |= evaluation_metrics(self.solver.held_out())
             record(metrics)
             if self._is_due(config.checkpoint.every):
-                checkpoint = Checkpoint(progress.model_dump(), self.learner.optimizer.state())
+                checkpoint = progress.checkpoint(self.learner.optimizer.state())
                 save_checkpoint(self.folder.checkpoints, progress.step, checkpoint, config.checkpoint.keep)
             on_step(history[-1])
             self._check_health(history)
@@ -65,16 +79,17 @@ class Trainer:
         progress.step += 1
         lr = config.lr * min(1, progress.step / max(1, config.optimizer.warmup_steps))
 
-        groups = self.solver.next_batch(progress)
+        groups = self._solve_batch()
         batch = [group for group in groups if group.kept]
         if config.forecast.enabled:
-            self.forecaster.add_forecasts(batch)
+            self.forecaster.check(batch, progress.step)
 
         sampled = [samples for group in batch for samples in group.samples]
         examples = [example for samples in sampled for example in samples.examples(config.loss.scale_by_std)]
         update = self.learner.reinforce(examples, lr)
 
         metrics = solution_metrics(groups) | forecast_metrics(batch) | asdict(update) | {"lr": lr}
+        metrics |= self.chooser.learn(groups) | instant_metrics(groups) | advice_metrics(groups, progress)
         if config.forecast.enabled and config.cloning.enabled:
             metrics["cloned"], skipped = self._clone(batch, lr)
             metrics["skipped_updates"] += skipped
@@ -83,6 +98,25 @@ class Trainer:
         progress.generated_tokens += sum(samples.tokens for group in groups for samples in group.samples)
         progress.seconds += time.perf_counter() - started
         return {name: value for name, value in metrics.items() if value is not None}
+
+    def _solve_batch(self) -> list[Group]:
+        """Dynamic sampling goes on until enough groups have signal, and keeps those."""
+        config = self.config
+        groups: list[Group] = []
+        for _ in range(config.dynamic_sampling.max_rounds):
+            new = self.chooser.next_groups()
+            if config.steering.enabled and self.progress.step > config.steering.after_step:
+                self.forecaster.steer(new)
+            self.solver.solve(new)
+            groups += new
+            if not config.dynamic_sampling.enabled:
+                break
+            useful = [group.place for group in groups if group.solutions.has_signal][: config.problems_per_step]
+            for group in groups:
+                group.kept = group.place in useful
+            if len(useful) == config.problems_per_step:
+                break
+        return groups
 
     def _clone(self, batch: Sequence[Group], lr: float) -> tuple[int, int]:
         """Returns how many experts were trained on, and how many of those updates were skipped."""

@@ -6,11 +6,12 @@ from statistics import fmean, median
 from selfcast.method.forecast import PASS_RATE_SCALE
 from selfcast.runs.folder import Metrics
 from selfcast.training.groups import Group
+from selfcast.training.progress import Progress
 
 
 def solution_metrics(groups: Sequence[Group]) -> Metrics:
     """Over every sampled group, so that dynamic sampling does not flatter them."""
-    solutions = [group.solutions for group in groups]
+    solutions = [group.solutions for group in groups if not group.gated]
     completions = [completion for one in solutions for completion in one.completions]
     rewards = [reward for one in solutions for reward in one.rewards]
     return {
@@ -24,7 +25,7 @@ def solution_metrics(groups: Sequence[Group]) -> Metrics:
 
 
 def forecast_metrics(groups: Sequence[Group]) -> Metrics:
-    forecasts = [group.forecasts for group in groups if group.forecasts]
+    forecasts = [group.forecasts for group in groups if group.forecasts.scored]
     if not forecasts:
         return {}
     scored = [one for group in forecasts for one in group.scored]
@@ -40,13 +41,50 @@ def forecast_metrics(groups: Sequence[Group]) -> Metrics:
         (one.forecast.pass_rate / PASS_RATE_SCALE, group.outcome.pass_rate)
         for group in forecasts
         for one in group.scored
-        if one.forecast.pass_rate is not None
+        if group.outcome and one.forecast.pass_rate is not None
     ]
-    if pairs:
-        best_constant = median(actual for _, actual in pairs)
-        metrics["pass_rate_error"] = _mean(abs(forecast - actual) for forecast, actual in pairs)
-        metrics["constant_pass_rate_error"] = _mean(abs(best_constant - actual) for _, actual in pairs)
-    return metrics
+    return metrics | _errors("", pairs)
+
+
+def instant_metrics(groups: Sequence[Group]) -> Metrics:
+    pairs = [
+        (group.instant.pass_rate, fmean(solution.correct for solution in graded))
+        for group in groups
+        if group.instant and (graded := group.solutions.graded)
+    ]
+    return _errors("instant_", pairs)
+
+
+def _errors(prefix: str, pairs: Sequence[tuple[float, float]]) -> Metrics:
+    if not pairs:
+        return {}
+    best_constant = median(actual for _, actual in pairs)
+    return {
+        f"{prefix}pass_rate_error": _mean(abs(forecast - actual) for forecast, actual in pairs),
+        f"{prefix}constant_pass_rate_error": _mean(abs(best_constant - actual) for _, actual in pairs),
+    }
+
+
+def advice_metrics(groups: Sequence[Group], progress: Progress) -> Metrics:
+    """Adds the audited groups to the run's tallies. One step has too few, so the figures cover the run so far."""
+    if not any(group.advice for group in groups):
+        return {}
+    for group in groups:
+        if group.advice and group.audited and (graded := group.solutions.graded):
+            progress.gate.add(group.advice.skip, useful=group.solutions.has_signal)
+            for solution in graded if group.advice.cutoff else ():
+                progress.cutoff.add(solution.length > (group.advice.cutoff or 0), useful=solution.correct)
+    stops = [completion.stop for group in groups for completion in group.solutions.completions]
+    return {
+        "gated_share": _mean(group.gated for group in groups),
+        "stopped_early_share": _mean(stop == "cutoff" for stop in stops),
+        **{
+            f"{name}_{figure}": count / total
+            for name, tally in {"gate": progress.gate, "cutoff": progress.cutoff}.items()
+            for figure, (count, total) in tally.shares.items()
+            if total
+        },
+    }
 
 
 def evaluation_metrics(groups: Sequence[Group]) -> Metrics:

@@ -1,0 +1,32 @@
+from pathlib import Path
+
+import pytest
+from test_training import coin
+
+import selfcast
+from selfcast.config.loading import load_config
+
+ROOT = Path(__file__).parent.parent
+RECIPES = sorted([*ROOT.glob("recipes/**/*.toml"), *ROOT.glob("experiments/*.toml")])
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
+def test_each_recipe_runs(recipe, settings):
+    del settings["method"]
+    small = {"forecast": {"samples": 2, "max_notions": 1}, "steering": {"after_step": 1}}
+    config = load_config(recipe, settings | small | {"eval": {"data": None, "samples": 1}})
+    metrics = selfcast.train(config, reward=coin).metrics
+    assert [line["step"] for line in metrics] == [0, 1, 2]
+    assert ("meta_reward" in metrics[1]) == config.forecast.enabled
+
+
+def test_a_recipe_has_what_it_extends_unless_it_says_otherwise():
+    config = load_config(ROOT / "recipes/paper/mapr-4b.toml")
+    assert (config.model, config.method, config.steps) == ("Qwen/Qwen3-4B-Base", "mapr", 314)
+    assert len({load_config(recipe).folder for recipe in ROOT.glob("recipes/paper/*b.toml")}) == 12
+
+
+def test_a_recipe_that_extends_itself_is_refused(tmp_path):
+    (tmp_path / "a.toml").write_text('extends = "a.toml"')
+    with pytest.raises(selfcast.SelfcastError, match="extends itself"):
+        load_config(tmp_path / "a.toml")
