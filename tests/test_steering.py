@@ -143,20 +143,20 @@ def coin_or_nothing(response, gold):
     return gold == "+" and coin(response, gold)
 
 
-@pytest.mark.parametrize("first_samples", [None, 3])
-def test_selfcast_earns_trust_then_chooses_problems_with_signal(two_kinds, first_samples):
-    result = selfcast.train(two_kinds | {"instant": {"first_samples": first_samples}}, reward=coin_or_nothing)
+def test_selfcast_earns_trust_then_chooses_problems_with_signal(two_kinds):
+    result = selfcast.train(two_kinds, reward=coin_or_nothing)
     assert not result.metrics[0]["trusted"] and all(line["trusted"] for line in result.metrics[-6:])
     late = [rollouts(two_kinds, step) for step in range(11, 17)]
     assert all(sum(group["audited"] for group in step) == 1 for step in late)
     assert np.mean([group["gold"] == "+" for step in late for group in step if not group["audited"]]) > 0.8
-    assert all(len(group["solutions"]) == 8 for step in late for group in step if group["audited"])
+    assert np.mean([len(step) for step in late]) < 6  # fewer problems give a random batch's signal
     assert [line["step"] for line in result.metrics if "meta_reward" in line] == [1, 9]
     assert (result.model / "forecaster.head").exists()
 
 
 @pytest.mark.parametrize("value", [0, 1])
 def test_with_nothing_to_predict_selfcast_samples_what_grpo_does(two_kinds, tmp_path, value):
+    two_kinds |= {"instant": {"opening_steps": 0}}
     plain = two_kinds | {"method": "grpo", "out": str(tmp_path / "grpo")}
     for settings in (two_kinds, plain):
         metrics = selfcast.train(settings, reward=lambda response, gold: value).metrics

@@ -14,7 +14,7 @@ METHODS: dict[str, Settings] = {
     "mapr-efficient": {"steering": _STEERED},
     "selfcast": {"forecast": {"notion_rule": "rate", "every": 8, "share": 0.25}, "instant": {"enabled": True}},
 }
-DEFAULT_METHOD = "mapr"
+DEFAULT_METHOD = "selfcast"
 
 
 def merge(*layers: Mapping[str, Any]) -> Settings:

@@ -101,7 +101,7 @@ class ForecastConfig(Section):
     samples: GroupSize | None = None
     """Forecasts per problem (M). Unset: as many as solutions."""
     every: PositiveInt = 1
-    """Write forecasts in one step of so many. Set by `method`."""
+    """Write forecasts in one step of so many; above 1, only if it has signal. Set by `method`."""
     share: Share = 1.0
     """The share of such a step's problems that get forecasts. Set by `method`."""
     format: Literal["guided", "free"] = "guided"
@@ -146,18 +146,18 @@ class InstantConfig(Section):
     """Fit the instant forecast, and choose problems by it while it is trusted. Set by `method`."""
     pool: PositiveInt = 4
     """Candidates scored for each place in the batch."""
-    signal: PositiveFloat | None = None
-    """Stop choosing at this many times the signal expected of a random batch. Unset: fill the batch."""
+    signal: PositiveFloat = 1.0
+    """Stop choosing at this many times the signal expected of a random batch. A large value fills the batch."""
     audit_share: Share = 0.125
     """The share of a batch that is drawn at random and has no cutoff; at least one problem."""
+    opening_steps: NonNegativeInt = 8
+    """For so many steps, until the forecast is trusted, half of a batch is the pool's shortest problems."""
     trust_at: float = 1.5
     """By how many standard errors the forecasts must beat chance to be followed."""
     gate_below: Annotated[float, Field(ge=0, le=1)] = 0.05
     """A problem with a lower chance of signal is never chosen."""
     cutoff_loss: Annotated[float, Field(ge=0, lt=1)] = 0.01
     """The share of right solutions that the cutoff may lose. 0 turns it off."""
-    first_samples: PositiveInt | None = None
-    """Sample so many first, and the rest only where signal is likely. Unset: all at once."""
 
 
 class CloningConfig(Section):

@@ -50,11 +50,6 @@ class InstantForecast:
     def strength(self, samples: int) -> float:
         return float(self.belief @ pass_rates.expected_strength(samples))
 
-    def change_chance(self, right: int, seen: int, more: int) -> float:
-        """After `seen` solutions that were all right or all wrong, the chance that one of `more` differs."""
-        posterior = pass_rates.updated(self.belief, np.array(float(right)), np.array(float(seen)))
-        return float(1 - posterior @ (RATES if right else 1 - RATES) ** more)
-
     def shift_after(self, observation: Observation) -> float:
         return _OWN_WEIGHT * (observation.log_odds - self.score)
 

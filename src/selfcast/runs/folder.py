@@ -70,8 +70,16 @@ class RunFolder:
     def append_metrics(self, metrics: Metrics) -> None:
         append_records(self._metrics, [metrics])
 
+    def read_rollouts(self, step: int) -> list[dict[str, Any]]:
+        path = self._rollouts_of(step)
+        with explained(f"cannot read {path}", OSError, ValueError, EOFError):
+            return list(map(json.loads, gzip.decompress(path.read_bytes()).splitlines())) if step else []
+
+    def _rollouts_of(self, step: int) -> Path:
+        return self._rollouts / f"step-{step:06d}.jsonl.gz"
+
     def write_rollouts(self, step: int, records: Iterable[Mapping[str, Any]]) -> None:
-        with atomically(self._rollouts / f"step-{step:06d}.jsonl.gz") as partial:
+        with atomically(self._rollouts_of(step)) as partial:
             partial.write_bytes(gzip.compress(as_lines(records).encode(), compresslevel=1, mtime=0))
 
 

@@ -1,13 +1,14 @@
 """Which problems a step samples: the next in the stream, or those that the instant forecast expects most of."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice, zip_longest
 from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
 
-from selfcast.method.instant import Head, Observation, fit_head
+from selfcast.method.instant import Head, InstantForecast, Observation, fit_head
 from selfcast.method.pass_rates import strength
 from selfcast.method.steering import Advice
 from selfcast.runs.folder import Metrics
@@ -33,18 +34,18 @@ class Chooser:
         return self.head is not None and bool(self.head.evidence >= self._settings.trust_at)
 
     def next_groups(self) -> list[Group]:
-        config, progress = self._config, self._progress
-        count = config.problems_per_step * (self._settings.pool if self.trusted else 1)
-        indices = progress.next_indices(len(self._problems), count, config.seed)
-        groups = [
-            Group(place, self._problems[index], int(self._problems.entries["key"][index]))
-            for place, index in indices.items()
-        ]
-        if self._settings.enabled:
+        settings, size = self._settings, self._config.problems_per_step
+        if not settings.enabled:
+            groups = self._draw(size)
+        else:
             started = time.perf_counter()
-            groups = self._forecast_and_choose(groups)
+            if self.trusted:
+                groups = self._choose(self._draw(size * settings.pool))
+            else:
+                groups = self._opening_batch() if self._progress.step <= settings.opening_steps else self._draw(size)
+                self._forecast(groups)
             self._seconds += time.perf_counter() - started
-        progress.problems_seen += len(groups)
+        self._progress.problems_seen += len(groups)
         return groups
 
     def learn(self, groups: Sequence[Group]) -> Metrics:
@@ -67,39 +68,50 @@ class Chooser:
         evidence = float(self.head.evidence) if self.head else 0.0
         return {"trusted": was_trusted, "forecast_evidence": evidence, "instant_seconds": seconds}
 
-    def _forecast_and_choose(self, candidates: list[Group]) -> list[Group]:
-        settings, samples = self._settings, self._config.samples
-        prompts = [self._prompter.solution_prompt(group.problem) for group in candidates]
-        states = self._states(prompts)
-        for group, state in zip(candidates, states, strict=True):
-            group.state = state
-        if self.head is None:
-            return candidates
-        shifts = np.array([self._progress.memory.own_shifts.get(group.key, 0.0) for group in candidates])
-        forecasts = self.head.forecast(states.astype(float), shifts)
-        for group, forecast in zip(candidates, forecasts, strict=True):
-            group.instant = forecast
-        if not self.trusted:
-            return candidates
+    def _draw(self, count: int) -> list[Group]:
+        """The stream is shuffled, so any first few of these are a random sample. Those not chosen return next epoch."""
+        indices = self._progress.next_indices(len(self._problems), count, self._config.seed)
+        keys = self._problems.entries["key"]
+        return [Group(place, self._problems[index], int(keys[index])) for place, index in indices.items()]
 
-        for group, forecast in zip(candidates, forecasts, strict=True):
+    def _opening_batch(self) -> list[Group]:
+        """The head can learn only from problems that differ in outcome, and short ones are more often within reach."""
+        size = self._config.problems_per_step
+        candidates, random = self._draw(size * self._settings.pool), size - size // 2
+        by_length = sorted(candidates[random:], key=lambda group: len(self._prompter.solution_prompt(group.problem)))
+        return [*candidates[:random], *islice(_new_problems(by_length, candidates[:random]), size // 2)]
+
+    def _forecast(self, groups: Sequence[Group]) -> list[InstantForecast]:
+        for group in groups:
+            group.solutions.prompt = self._prompter.solution_prompt(group.problem)
+        states = self._states([group.solutions.prompt for group in groups])
+        shifts = np.array([self._progress.memory.own_shifts.get(group.key, 0.0) for group in groups])
+        forecasts = self.head.forecast(states.astype(float), shifts) if self.head else []
+        for group, state, forecast in zip_longest(groups, states, forecasts):
+            group.state, group.instant = state.copy(), forecast
+        return forecasts
+
+    def _choose(self, candidates: list[Group]) -> list[Group]:
+        """The audited problems, then those with the most expected signal per expected token."""
+        assert self.head
+        settings, samples, size = self._settings, self._config.samples, self._config.problems_per_step
+        strengths, worth = {}, {}
+        for group, forecast in zip(candidates, self._forecast(candidates), strict=True):
             skip = forecast.signal_chance(samples) < settings.gate_below
             group.advice = Advice(skip, self.head.cutoff(forecast, settings.cutoff_loss))
-        # The stream is shuffled, so its first problems are a random sample.
-        audited = self._audit_count()
-        strengths = [forecast.strength(samples) for forecast in forecasts]
-        tokens = [len(prompt) + samples * one.mean_length for prompt, one in zip(prompts, forecasts, strict=True)]
-        ranked = sorted(range(audited, len(candidates)), key=lambda at: -strengths[at] / tokens[at])
-        chosen = list(range(audited))
-        wanted = settings.signal * self._config.problems_per_step * fmean(strengths) if settings.signal else np.inf
-        for at in ranked:
-            if len(chosen) >= self._config.problems_per_step or sum(strengths[index] for index in chosen) >= wanted:
+            strengths[group.place] = forecast.strength(samples)
+            if not skip:
+                tokens = len(group.solutions.prompt) + samples * forecast.mean_length
+                worth[group.place] = strengths[group.place] / tokens
+        batch = candidates[: self._audit_count()]
+        ranked = sorted((group for group in candidates if group.place in worth), key=lambda group: -worth[group.place])
+        wanted = settings.signal * size * fmean(strengths.values())
+        for group in islice(_new_problems(ranked, batch), max(0, size - len(batch))):
+            if sum(strengths[chosen.place] for chosen in batch) >= wanted:
                 break
-            group = candidates[at]
-            if not (group.advice and group.advice.skip) and all(candidates[index].key != group.key for index in chosen):
-                group.followed = True
-                chosen.append(at)
-        return [candidates[at] for at in chosen]
+            group.followed = True
+            batch.append(group)
+        return batch
 
     def _audit_count(self) -> int:
         """A fraction of a problem is carried over to later steps, but no step is left without one."""
@@ -124,3 +136,12 @@ class Chooser:
     def _fit(self) -> Head | None:
         memory = self._progress.memory
         return fit_head(np.array(memory.states, float), memory.observations, self._config.samples)
+
+
+def _new_problems(groups: Iterable[Group], batch: Sequence[Group]) -> Iterator[Group]:
+    """A small data set comes round more than once in a pool."""
+    keys = {group.key for group in batch}
+    for group in groups:
+        if group.key not in keys:
+            keys.add(group.key)
+            yield group

@@ -33,7 +33,9 @@ class Forecaster:
         """Score the forecasts, after writing those that are due. Without a graded solution there is no score."""
         settings = self._config.forecast
         groups = [group for group in groups if group.solutions.graded]
-        if (step - 1) % settings.every == 0:
+        # Where they are rationed, none is spent on a step that would otherwise need no update.
+        worthwhile = settings.every == 1 or any(group.solutions.has_signal for group in groups)
+        if worthwhile and (step - 1) % settings.every == 0:
             due = groups[: ceil(settings.share * len(groups))]
             self._write([group for group in due if not group.forecasts.completions])
         for group in groups:

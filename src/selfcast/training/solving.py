@@ -9,8 +9,7 @@ from selfcast.tasks.rewards import Attempt, Judge
 from selfcast.training.groups import Group
 from selfcast.training.setup import Setup
 
-_TRAINING_STREAM, _EVALUATION_STREAM, _LATER_STREAM = 0, 1, 3
-_WORTH_MORE = 0.3  # the chance of signal at which a group gets the rest of its samples
+_TRAINING_STREAM, _EVALUATION_STREAM = 0, 1
 
 
 class Solver:
@@ -21,38 +20,21 @@ class Solver:
 
     def solve(self, groups: Sequence[Group]) -> None:
         """Give each group its solutions, within the advice that it follows."""
-        config, distribution = self._config, Distribution.of(self._config.sampling)
-        first = min(config.instant.first_samples or config.samples, config.samples)
         groups = [group for group in groups if not group.gated]
-        counts = [first if group.followed and group.instant else config.samples for group in groups]
-        self._add_solutions(groups, counts, distribution, _TRAINING_STREAM)
-        if promising := [group for group in groups if self._deserves_more(group)]:
-            self._add_solutions(promising, [config.samples - first] * len(promising), distribution, _LATER_STREAM)
+        self._solve(groups, self._config.samples, Distribution.of(self._config.sampling), _TRAINING_STREAM)
 
     def held_out(self) -> list[Group]:
         groups, settings = [Group(*numbered) for numbered in enumerate(self._held_out)], self._config.eval
-        self._add_solutions(
-            groups, [settings.samples] * len(groups), Distribution(settings.temperature), _EVALUATION_STREAM
-        )
+        self._solve(groups, settings.samples, Distribution(settings.temperature), _EVALUATION_STREAM)
         return groups
 
-    def _deserves_more(self, group: Group) -> bool:
-        solutions = group.solutions
-        more = self._config.samples - len(solutions.completions)
-        if not more or not group.instant:
-            return False
-        right = sum(solution.correct for solution in solutions.graded)
-        return solutions.has_signal or group.instant.change_chance(right, len(solutions.graded), more) >= _WORTH_MORE
-
-    def _add_solutions(
-        self, groups: Sequence[Group], counts: Sequence[int], distribution: Distribution, stream: int
-    ) -> None:
+    def _solve(self, groups: Sequence[Group], samples: int, distribution: Distribution, stream: int) -> None:
         limit = self._config.max_new_tokens
         requests = []
-        for group, count in zip(groups, counts, strict=True):
+        for group in groups:
             group.solutions.prompt = self._prompt(group)
             budget = min(limit, group.cutoff or limit)
-            requests.append(Request(group.solutions.prompt, count, budget, (self._config.seed, stream, group.place)))
+            requests.append(Request(group.solutions.prompt, samples, budget, (self._config.seed, stream, group.place)))
         sampled = self._sampler.generate(requests, distribution)
         pairs = [(group, one) for group, completions in zip(groups, sampled, strict=True) for one in completions]
         attempts = [

@@ -79,7 +79,7 @@ def as_text(value: Any) -> str:
 def as_problem(value: Any, source: str) -> tuple[str, tuple[Message, ...] | None]:
     """The text, and if it came as chat messages, those before it."""
     if not isinstance(value, list | dict):
-        return as_text(value), None
+        return as_text(value).replace("\xa0", " "), None  # pasted text has no-break spaces
     if not value or not all(isinstance(message, dict) and {"role", "content"} <= message.keys() for message in value):
         raise SelfcastError(f"{source}: the problem is neither text nor chat messages")
     *history, last = ({"role": message["role"], "content": _content(message["content"], source)} for message in value)

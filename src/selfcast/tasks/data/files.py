@@ -79,9 +79,8 @@ def _json_rows(file: IO[str], name: str) -> Iterator[Row]:
                 continue
             if start == len(text) and not in_list:
                 return
-            raise SelfcastError(
-                f"{name} line {line} is not JSON: {'it ends too soon' if may_go_on else error.msg}"
-            ) from None
+            cause = "it ends too soon" if error.pos == len(text) else error.msg.removesuffix(" starting at")
+            raise SelfcastError(f"{name} line {line} is not JSON: {cause}") from None
         if not isinstance(values, dict):
             raise SelfcastError(f"{name} line {line} is not a JSON object")
         yield Row(f"{name} line {line}", values)
