@@ -25,8 +25,14 @@ CANDIDATES: dict[str, list[Settings]] = {
 }
 _TUNING = {"seed": TUNING_SEED, "dataset.seed": TUNING_SEED, "eval.every": 8, "eval.problems": 256}
 _TIE = 0.01
-_LONGER = {"selfcast": {"steps": 36}}  # its steps are cheaper; this is still within GRPO's tokens
-HALF_BATCH = "grpo-half-batch"  # a control: does a smaller batch save as much without any forecast?
+# Cheaper steps: more of them, within GRPO's tokens, and with as many evaluations.
+_LONGER = {"steps": 36, "eval.every": 6}
+_SHORTER = {"steps": 12, "eval.every": 2}  # by then DAPO has spent far more tokens than GRPO does in all
+# Does a smaller batch save as much without any forecast? Does the opening, which uses none?
+CONTROLS: dict[str, tuple[str, Settings]] = {
+    "grpo-half-batch": ("grpo", {"problems_per_step": 6}),
+    "selfcast-no-opening": ("selfcast", {"instant.opening_steps": 0}),
+}
 _SVAMP_PROBLEMS = 500
 USELESS = ("unpredictable", "all_easy", "all_impossible")
 
@@ -36,12 +42,17 @@ def selfcast(*arguments: object, settings: Settings) -> None:
     subprocess.run([sys.executable, "-m", "selfcast", *map(str, arguments), *assignments], check=True)
 
 
-def train(folder: Path, recipe: str, settings: Settings, svamp: Path | None = None) -> None:
-    """A finished run has lost its weights, which take 2 GB."""
+def is_finished(folder: Path) -> bool:
+    """A finished run has lost its weights, which take 2 GB. Remove its folder to run it with other settings."""
     run = RunFolder(folder)
-    metrics = run.read_metrics()
-    if metrics and metrics[-1]["step"] == load_config(folder / "config.toml").steps and not run.checkpoints.exists():
+    steps = [line["step"] for line in run.read_metrics()]
+    return bool(steps) and steps[-1] == load_config(folder / "config.toml").steps and not run.checkpoints.exists()
+
+
+def train(folder: Path, recipe: str, settings: Settings, svamp: Path | None = None) -> None:
+    if is_finished(folder):
         return
+    run = RunFolder(folder)
     selfcast("train", HERE / recipe, "--out", folder, settings=settings)
     if svamp:
         config = load_config(folder / "config.toml")
@@ -75,10 +86,10 @@ def tuned(out: Path, method: str) -> Settings:
 
 
 def overhead(out: Path) -> None:
-    """The weights hardly move, so that both methods sample from the same model."""
+    """The weights hardly move and there is no opening, so that both methods sample the same."""
     for reward in USELESS:
         for method in ("grpo", "selfcast"):
-            settings = {"method": method, "steps": 8, "lr": 1e-9, "eval.every": 0}
+            settings = {"method": method, "steps": 8, "lr": 1e-9, "eval.every": 0, "instant.opening_steps": 0}
             settings["reward.function"] = f"{HERE / 'rewards.py'}:{reward}"
             train(out / "overhead" / f"{method}-{reward}", "arithmetic.toml", settings)
 
@@ -87,7 +98,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stage", choices=["tuning", "arithmetic", "words", "overhead"])
     parser.add_argument("--out", type=Path, default=Path("runs/experiments"))
-    parser.add_argument("--methods", nargs="+", choices=[*CANDIDATES, HALF_BATCH])
+    parser.add_argument("--methods", nargs="+", choices=[*CANDIDATES, *CONTROLS])
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     parser.add_argument("--mawps", type=Path, help="for words: MAWPS's problems")
     parser.add_argument("--svamp", type=Path, help="for words: SVAMP's problems")
@@ -98,12 +109,15 @@ def main() -> None:
     words = options.stage == "words"
     if words and not (options.mawps and options.svamp):
         parser.error("words needs --mawps and --svamp")
-    methods = options.methods or (["grpo", "selfcast"] if words else [*CANDIDATES, HALF_BATCH])
+    methods = options.methods or (["grpo", "selfcast"] if words else [*CANDIDATES, *CONTROLS])
     chosen = {}
     for name in methods:
-        method = "grpo" if name == HALF_BATCH else name
-        chosen[name] = {"method": method, **tuned(options.out, method)}
-        chosen[name] |= {"problems_per_step": 6} if name == HALF_BATCH else _LONGER.get(name, {})
+        method, changes = CONTROLS.get(name, (name, {}))
+        chosen[name] = {"method": method, **tuned(options.out, method), **changes}
+        if method == "dapo":
+            chosen[name] |= _SHORTER
+        elif changes or method == "selfcast":
+            chosen[name] |= _LONGER | ({"eval.every": _LONGER["steps"] // 2} if words else {})
     # Seed by seed, so that a machine's slow spell does not fall on one method.
     for seed in options.seeds if options.stage != "tuning" else ():
         for name, settings in chosen.items():

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from experiments.run import CANDIDATES, HALF_BATCH, USELESS, tuning_folder, tuning_score
+from experiments.run import CANDIDATES, CONTROLS, USELESS, is_finished, tuning_folder, tuning_score
 from selfcast.evaluation.estimates import mean_score
 from selfcast.method.advantages import has_signal
 from selfcast.method.forecast import PASS_RATE_SCALE
@@ -19,7 +19,9 @@ from selfcast.method.steering import Tally
 from selfcast.runs.folder import Metrics, RunFolder
 
 Runs = dict[str, list[RunFolder]]
-_T_95 = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}  # Student's, by the number of seeds
+_T_95 = dict(
+    enumerate([12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262], 2)
+)  # Student's, by the number of seeds
 _WINDOW = 6  # steps that share a constant forecast
 
 
@@ -48,6 +50,8 @@ def curve(run: RunFolder) -> np.ndarray:
 
 def first_reaching(points: np.ndarray, accuracy: float) -> np.ndarray | None:
     """Interpolated between evaluations."""
+    if points[0, 2] >= accuracy:
+        return points[0]
     for before, after in pairwise(points):
         if before[2] < accuracy <= after[2] + 1e-9:
             return before + (after - before) * (accuracy - before[2]) / (after[2] - before[2])
@@ -56,6 +60,18 @@ def first_reaching(points: np.ndarray, accuracy: float) -> np.ndarray | None:
 
 def cost(point: np.ndarray | None) -> str:
     return "never" if point is None else f"{point[0] / 1000:.1f}k, {point[1]:.0f} s"
+
+
+def cost_cells(curves: np.ndarray, goal: float) -> list[str]:
+    """A mean over seeds only if every seed got there."""
+    points = [first_reaching(one, goal) for one in curves]
+    reached = np.array([point for point in points if point is not None])
+    means = (
+        [over_seeds(list(reached[:, 0]), 0.001), over_seeds(list(reached[:, 1]), digits=0)]
+        if len(reached) == len(points)
+        else ["", ""]
+    )
+    return [cost(first_reaching(curves.mean(0), goal)), "; ".join(map(cost, points)), *means]
 
 
 def learning_tables(runs: Runs) -> None:
@@ -78,17 +94,10 @@ def learning_tables(runs: Runs) -> None:
     for label, goal in {"GRPO's final accuracy": final, "90% of GRPO's gain": start + 0.9 * (final - start)}.items():
         table(
             f"Tokens and seconds to {label} ({goal:.1%}, from {start:.1%})",
-            ["Method", "Mean curve", "By seed"],
-            (
-                [
-                    name,
-                    cost(first_reaching(own.mean(0), goal)),
-                    "; ".join(cost(first_reaching(one, goal)) for one in own),
-                ]
-                for name, own in curves.items()
-            ),
+            ["Method", "Mean curve", "By seed", "Tokens, thousands", "Seconds"],
+            ([name, *cost_cells(own, goal)] for name, own in curves.items()),
         )
-    most = min(own[:, -1, 0].min() for name, own in curves.items() if name != HALF_BATCH) // 1000 * 1000
+    most = min(own[:, -1, 0].min() for name, own in curves.items()) // 1000 * 1000
     budgets = [most / 2, 3 * most / 4, most]
 
     def at(own: np.ndarray, budget: float) -> str:
@@ -185,7 +194,9 @@ def main(out: Path) -> None:
     rows = ([method, candidate, f"{score:.1%}", f"{tokens / 1000:.0f}k"] for method, candidate, score, tokens in scores)
     table("Tuning", ["Method", "Setting", "Accuracy", "Tokens"], rows)
     for stage in ("arithmetic", "words"):
-        found = {name: sorted((out / stage).glob(f"{name}-[0-9]*")) for name in (*CANDIDATES, HALF_BATCH)}
+        found = {
+            name: sorted(filter(is_finished, (out / stage).glob(f"{name}-[0-9]*"))) for name in (*CANDIDATES, *CONTROLS)
+        }
         if runs := {name: list(map(RunFolder, paths)) for name, paths in found.items() if paths}:
             print(f"\n## {stage}")
             learning_tables(runs)

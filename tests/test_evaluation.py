@@ -34,10 +34,18 @@ def test_intervals_cover_the_truth(samples):
     for _ in range(400):
         rates = rng.beta(0.3, 0.7, 30)
         first, second = (rng.binomial(samples, scale * rates) / samples for scale in (1, 0.8))
-        score, change = estimates.mean_score(first.tolist()), estimates.mean_difference((first - second).tolist())
+        score, change = (
+            estimates.mean_score(first.tolist()),
+            estimates.mean_difference((first - second).tolist(), samples),
+        )
         covered.append(score.low <= 0.3 <= score.high)
         paired.append(change.low <= 0.06 <= change.high)
-    assert 0.92 < fmean(covered) < 0.99 and fmean(paired) > 0.92
+    assert 0.92 < fmean(covered) < 0.995 and fmean(paired) > 0.92
+
+
+def test_intervals_with_many_samples():
+    assert estimates.mean_score([0] * 20 + [1 / 32] * 10).high > 0.1  # a problem that is always solved may be missing
+    assert estimates.mean_difference([1 / 32] * 30, samples=32).low > 0
 
 
 def test_the_p_value_is_mcnemars():
@@ -84,6 +92,12 @@ def test_an_interrupted_evaluation_samples_only_the_rest(evaluate, tmp_path, mon
     assert whole == json.loads((tmp_path / "whole/results.json").read_text())
 
 
+def test_more_data_extends_an_evaluation(evaluate):
+    before = evaluate(limit=2)["datasets"]
+    after = evaluate(data="arithmetic", limit=2)["datasets"]
+    assert list(after) == ["data", "arithmetic"] and after["data"] == before["data"]
+
+
 def test_other_settings_or_weights_are_not_mixed_in(evaluate, tmp_path):
     model = make_model(tmp_path / "model")
     evaluate(model=model)
@@ -112,6 +126,7 @@ def test_regrading_and_comparing_need_no_model(evaluate, tmp_path):
     comparison = selfcast.compare(first, second)["datasets"]["data"]
     assert comparison["difference"]["value"] == 0.75 and comparison["p_value"] < 0.01
     assert selfcast.regrade(first, reward={"grader": "last-number"})["datasets"]["data"]["pass@1"]["value"] == 0.75
+    assert selfcast.regrade(first)["datasets"]["data"]["pass@1"]["value"] == 0.75
     with pytest.raises(SelfcastError, match="no problem in common"):
         selfcast.compare(first, second)
 

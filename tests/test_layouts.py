@@ -57,6 +57,7 @@ def test_files_as_people_save_them(tmp_path, monkeypatch, name, content):
         ("a.csv", (CSV + "Big,1,000\n").encode(), "line 6 has more cells"),
         ("a.csv", (CSV + '"Open,1\nMore,2\n').encode(), "line 6 has a quote"),
         ("a.csv", b"problem,answer,answer\na,1,2", "two columns"),
+        ("a.tsv", b'problem\tanswer\n"a\t1\nb"\t2', "line 2 has a quote"),
         ("a.csv", b"Sum,Total\na,1", "Sum, Total"),
         ("a.csv", b"problem;answer\na;2,5", "line 2: .* decimal comma"),
         ("a.json", b'[\n{"problem": "a", "answer": 1},\n{"problem": a}\n]', "line 3"),
@@ -95,6 +96,17 @@ OPTIONS = "Q\n\nA) x\nB) y"
         ({"prompt": USER, "problem": "raw", "solution": "7"}, "Q", "7", "math"),
         ({"question": "Q", "answer": "So <<1=1>>1.\n#### 1,080"}, "Q", "1,080", "math"),
         ({"problem": "Q", "solution": "It is $\\boxed{\\frac12}$."}, "Q", "\\frac12", "math"),
+        ({"prompt": USER, "reward_model": {"ground_truth": '["7"]'}}, "Q", "7", "math"),
+        ({"messages": USER, "ground_truth": "7"}, "Q", "7", "math"),
+        ({"query": "Q", "output": "So.\n#### 5\nThe answer is: 5"}, "Q", "5", "math"),
+        ({"problem": "Q", "solution": "We add 2 and 3 to get 5."}, "Q", "", "math"),
+        (
+            {"instruction": "Sum", "input": "1 2", "context": ["a.", "b."], "output": "3"},
+            "a.\nb.\nSum\n1 2",
+            "3",
+            "math",
+        ),
+        ({"question": "Q", "option1": "x", "option2": "y", "answer": 2}, OPTIONS, "B", "choice"),
         ({"Body": "B", "Question": "Q", "Answer": 51.0}, "B\nQ", "51.0", "math"),
         ({"problem": "Q", "a": "2", "b": "3", "answer": "5"}, "Q", "5", "math"),
         ({"question": "Q", "options": ["A) x", "B) y"], "answer": "B"}, OPTIONS, "B", "choice"),
@@ -120,6 +132,25 @@ def test_layouts(tmp_path, row, text, answer, grader):
     assert (problem.text, problem.answer, problem.rubric.grader) == (text, answer, grader)
 
 
+def test_numbered_answers_are_read_in_one_way_for_a_file(tmp_path):
+    rows = [{"question": "Q", "choices": ["1", "2", "3"], "answer": number} for number in (1, 0, 2)]
+    assert [answer for _, answer in pairs(write_jsonl(tmp_path / "a.jsonl", rows))] == ["B", "A", "C"]
+    with pytest.raises(SelfcastError, match="answer_is=text or from-0"):
+        pairs(write_jsonl(tmp_path / "a.jsonl", rows[:1]))
+    assert pairs(tmp_path / "a.jsonl", answer_is="text")[0][1] == "A"
+
+
+def test_narrow_floats_and_bytes_read_as_written(tmp_path):
+    pq.write_table(pa.table({"problem": [b"Q"], "answer": pa.array([0.1], pa.float32())}), tmp_path / "a.parquet")
+    assert pairs(tmp_path / "a.parquet") == [("Q", "0.1")]
+
+
+def test_answers_that_a_spreadsheet_damaged_are_reported(tmp_path):
+    answers = ["#DIV/0!", "02-Jan", "1.23457E+11", '{"inputs": []}', "4.5e33", "May"]
+    check = check_data(write_jsonl(tmp_path / "a.jsonl", [{"problem": text, "answer": text} for text in answers]))
+    assert (check["problems"], check["findings"]["damaged_answer"]["count"]) == (2, 4)
+
+
 def test_gpqa_options_are_shuffled_for_each_question(tmp_path):
     wrong = {f"Incorrect Answer {number}": f"wrong {number}" for number in (1, 2, 3)}
     rows = [{"Question": f"Q{number}", "Correct Answer": "right", **wrong} for number in range(100)]
@@ -136,10 +167,10 @@ def test_an_r_bench_answer_that_is_no_option_is_reported(tmp_path):
 
 
 def test_a_folder_gives_the_split_for_the_purpose(tmp_path):
-    for name in ("train-0", "train-1", "test"):
+    for name in ("train-0", "train-1", "valid"):
         pq.write_table(pa.Table.from_pylist([{"problem": name, "answer": "1"}]), tmp_path / f"{name}.parquet")
     assert [problem.text for problem in problems(tmp_path)] == ["train-0", "train-1"]
-    assert [problem.text for problem in problems(tmp_path, "evaluation")] == ["test"]
+    assert [problem.text for problem in problems(tmp_path, "evaluation")] == ["valid"]
 
 
 def test_hub_sets_and_named_sets(monkeypatch):

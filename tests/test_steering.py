@@ -118,7 +118,7 @@ def test_the_head_is_calibrated_and_its_cutoff_loses_the_stated_share():
 @pytest.mark.parametrize("rising", [0, 0.5])
 def test_a_head_without_skill_is_seldom_trusted(rising):
     heads = [fit_head(*simulate(np.random.default_rng(seed), 96, 0, rising)[:2], 8) for seed in range(40)]
-    assert sum(head.evidence >= 1.5 for head in heads) <= 4
+    assert sum(head.evidence >= 2 for head in heads) <= 2
 
 
 @pytest.fixture

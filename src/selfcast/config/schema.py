@@ -56,6 +56,8 @@ class DatasetConfig(Section):
     """The split of a hub data set or a folder to train on. Unset: `train`."""
     eval_split: str | None = None
     """The split to evaluate on. Unset: `test`, or else `validation`."""
+    answer_is: Literal["text", "from-0", "from-1"] | None = None
+    """What a multiple-choice answer that is no label is: an option's text, or its number. Unset: what fits the rows."""
     decimal_comma: bool | None = None
     """Whether the answer `2,5` means 2.5. Unset: no, but a table with semicolons has to say."""
     seed: NonNegativeInt = 0
@@ -152,7 +154,7 @@ class InstantConfig(Section):
     """The share of a batch that is drawn at random and has no cutoff; at least one problem."""
     opening_steps: NonNegativeInt = 8
     """For so many steps, until the forecast is trusted, half of a batch is the pool's shortest problems."""
-    trust_at: float = 1.5
+    trust_at: float = 2.0
     """By how many standard errors the forecasts must beat chance to be followed."""
     gate_below: Annotated[float, Field(ge=0, le=1)] = 0.05
     """A problem with a lower chance of signal is never chosen."""

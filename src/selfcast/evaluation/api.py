@@ -32,6 +32,9 @@ def evaluate(
     """Evaluate a model, or finish the evaluation in `out`. Returns what `results.json` holds."""
     data = [data] if isinstance(data, str | Path) else list(data)
     config = validate(EvaluationConfig, {"model": model, "data": data, "out": out, **settings})
+    folder = EvaluationFolder(Path(config.out).expanduser())
+    if folder.has_responses:  # its earlier data sets stay in the results
+        config = config.model_copy(update={"data": [*folder.config().data, *config.data]})
     judge, sets = make_judge(config.reward), load_sets(config)
     local = Path(config.model).expanduser()
     config = config.model_copy(
@@ -42,7 +45,7 @@ def evaluate(
     )
     from selfcast.evaluation.responding import Responder  # torch waits until the settings and the data have passed
 
-    responder, folder = Responder(config), EvaluationFolder(Path(config.out).expanduser())
+    responder = Responder(config)
     with folder.claimed():
         folder.begin(config)
         for one in sets:
@@ -57,7 +60,9 @@ def regrade(out: str | Path, on_progress: OnProgress = lambda *_: None, **settin
     folder = EvaluationFolder(Path(out).expanduser())
     config = validate(EvaluationConfig, merge(folder.config().model_dump(), settings))
     with folder.claimed():
-        return _conclude(config, load_sets(config), folder, make_judge(config.reward), on_progress, afresh=True)
+        results = _conclude(config, load_sets(config), folder, make_judge(config.reward), on_progress, afresh=True)
+        folder.save_settings(config)
+        return results
 
 
 def _conclude(

@@ -26,19 +26,19 @@ def pass_at_k(samples: int, right: int, k: int) -> float:
 def mean_score(scores: Sequence[float]) -> Estimate:
     """Wilson's interval for scores from 0 to 1, at the number of coin flips that would vary as much as they do."""
     count, mean = len(scores), fmean(scores)
-    # One imagined problem with a coin's variance keeps a few equal scores from looking certain.
-    coin = mean * (1 - mean)
-    flips = count * coin * (count + 1) / (count * pvariance(scores) + coin) if coin else count
+    # Two imagined problems, never and always solved, keep a few similar scores from looking certain.
+    coin, variance = mean * (1 - mean), (count * pvariance(scores) + mean**2 + (1 - mean) ** 2) / (count + 2)
+    flips = count * max(1, coin / variance)
     centre = (mean + _Z**2 / (2 * flips)) / (1 + _Z**2 / flips)
     half = _Z * sqrt(coin / flips + _Z**2 / (4 * flips**2)) / (1 + _Z**2 / flips)
     return Estimate(mean, max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half)))
 
 
-def mean_difference(differences: Sequence[float]) -> Estimate:
+def mean_difference(differences: Sequence[float], samples: int = 1) -> Estimate:
     """Agresti and Min's interval for paired scores: it adds two imagined pairs, so that it is never of width 0."""
     count = len(differences) + 2
     centre = sum(differences) / count
-    half = _Z * sqrt(((sum(difference**2 for difference in differences) + 1) / count - centre**2) / count)
+    half = _Z * sqrt(((sum(difference**2 for difference in differences) + 1 / samples) / count - centre**2) / count)
     return Estimate(fmean(differences), max(-1.0, centre - half), min(1.0, centre + half))
 
 

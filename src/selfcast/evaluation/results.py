@@ -51,7 +51,7 @@ def compare(first: str | Path, second: str | Path) -> Record:
     for difference in differences(*(sampling_settings(folder.config(), "model", "seed") for folder in folders)):
         log.warning(f"More than the model differs: {difference}.")
     names = [folder.results()["datasets"] for folder in folders]
-    compared = {}
+    samples, compared = min(folder.config().samples for folder in folders), {}
     for name in filter(names[1].__contains__, names[0]):
         before, after = (
             {(one["id"], one["gold"], one["grader"]): fmean(one["correct"]) for one in folder.verdicts(name)}
@@ -65,7 +65,7 @@ def compare(first: str | Path, second: str | Path) -> Record:
                 "problems": len(shared),
                 "first": asdict(mean_score([before[key] for key in shared])),
                 "second": asdict(mean_score([after[key] for key in shared])),
-                "difference": asdict(mean_difference(changes)),
+                "difference": asdict(mean_difference(changes, samples)),
                 "p_value": sign_flip_p_value(changes),
             }
     if not compared:

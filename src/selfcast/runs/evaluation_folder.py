@@ -28,17 +28,25 @@ class EvaluationFolder:
     def claimed(self) -> AbstractContextManager[None]:
         return claimed(self._manifest, "an evaluation")
 
+    @property
+    def has_responses(self) -> bool:
+        return self._manifest.exists() and any(self.path.glob("responses/*"))
+
     def config(self) -> EvaluationConfig:
         return validate(EvaluationConfig, self._read_manifest()["settings"])
 
     def begin(self, config: EvaluationConfig) -> None:
         """Responses of another model, or sampled in another way, must not be mixed with these."""
         weights = _weights_stamp(config.model)
-        if any(self.path.glob("responses/*")):
+        if self.has_responses:
             changed = differences(sampling_settings(self.config()), sampling_settings(config))
             if changed or self._read_manifest()["weights"] != weights:
                 cause = "; ".join(changed) or f"the files of {config.model} have changed"
                 raise SelfcastError(f"{self.path} holds another evaluation: {cause}. Choose another --out")
+        self.save_settings(config, weights)
+
+    def save_settings(self, config: EvaluationConfig, weights: str | None = None) -> None:
+        weights = weights or self._read_manifest()["weights"]
         manifest = {"format": FORMAT_VERSION, "weights": weights, "settings": config.model_dump()}
         write_text(self._manifest, json.dumps(manifest, indent=1) + "\n")
 

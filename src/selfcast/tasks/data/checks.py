@@ -1,6 +1,7 @@
 """The checks that `data check`, training and evaluation all run. Whatever fails one is left out and reported."""
 
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
@@ -16,9 +17,14 @@ log = logging.getLogger(__name__)
 _FAULTS = {
     "empty_problem": "empty problem",
     "empty_answer": "empty answer",
+    "damaged_answer": "the answer is a spreadsheet's error, date or rounded number, or a JSON object",
     "unmatchable_answer": "the answer does not match itself under its grader",
     "overlap": "also in the evaluation data",
 }
+_MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
+_DAMAGED = re.compile(
+    rf'#[A-Z/0]+[!?]?|N/A|nan|NaN|\d\d?-{_MONTH}|{_MONTH}-\d\d|\d\.\d{{5}}E\+[1-9]\d|\{{"\w+":.*', re.DOTALL
+)
 _CODES = {kind: code for code, kind in enumerate([None, *_FAULTS])}
 
 
@@ -46,6 +52,8 @@ def _fault(problem: Problem) -> str | None:
         return None
     if not answer:
         return "empty_answer"
+    if rubric.grader != "python-value" and _DAMAGED.fullmatch(answer):
+        return "damaged_answer"
     is_option = rubric.grader != "choice" or not rubric.choices or answer in rubric.choices
     return None if is_option and grade(as_response(answer, rubric), answer, rubric).correct else "unmatchable_answer"
 

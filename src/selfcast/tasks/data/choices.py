@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import count
 from string import ascii_uppercase
 from typing import Any
 
@@ -11,6 +12,7 @@ from selfcast.tasks.data.columns import as_text
 from selfcast.tasks.grading.verdict import Rubric
 from selfcast.tasks.problem import Problem
 
+_READINGS = ("text", "from-0", "from-1")
 _LABELLED = re.compile(r"\(?([A-Z])[).:]\s*(.*)", re.DOTALL)
 
 
@@ -36,12 +38,35 @@ def lettered(options: Sequence[str]) -> dict[str, str]:
 
 
 def with_choices(problem: Problem, choices: Mapping[str, str]) -> Problem:
-    """The answer may be a label or an option's text."""
-    answer = problem.answer
-    if answer not in choices:
-        named = [label for label, text in choices.items() if answer in (text, label.lower())]
-        answer = named[0] if len(named) == 1 else answer
     listing = "\n".join(f"{label}) {text}" for label, text in choices.items())
-    return replace(
-        problem, text=f"{problem.text}\n\n{listing}", answer=answer, rubric=Rubric("choice", choices=choices)
-    )
+    return replace(problem, text=f"{problem.text}\n\n{listing}", rubric=Rubric("choice", choices=choices))
+
+
+def labelled(problem: Problem, reading: str) -> Problem:
+    """With its answer as an option's label."""
+    label = _label(problem, reading)
+    return replace(problem, answer=label) if label else problem
+
+
+def find_reading(problems: Sequence[Problem]) -> str:
+    """The way to read the answers that fits most of them. It is one for a file: "2" can be read in all three."""
+    labels = {reading: [_label(problem, reading) for problem in problems] for reading in _READINGS}
+    misfits = {reading: labels[reading].count(None) for reading in _READINGS}
+    best, *rivals = (reading for reading in _READINGS if misfits[reading] == min(misfits.values()))
+    if rivals := [reading for reading in rivals if labels[reading] != labels[best]]:
+        raise SelfcastError(
+            f"{problems[0].source}: the answers may be options' texts or their numbers. Say which with "
+            f"--set dataset.answer_is={' or '.join([best, *rivals])}"
+        )
+    return best
+
+
+def _label(problem: Problem, reading: str) -> str | None:
+    answer, choices = problem.answer, problem.rubric.choices if problem.rubric else {}
+    if answer in choices:
+        return answer
+    first = {"from-0": 0, "from-1": 1}.get(reading)
+    meanings = choices.values() if first is None else map(str, count(first))
+    named = [label for label, meaning in zip(choices, meanings, strict=False) if meaning == answer]
+    named = named or [label for label in choices if answer.strip("().").upper() == label]
+    return named[0] if len(named) == 1 else None

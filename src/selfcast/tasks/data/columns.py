@@ -1,8 +1,10 @@
 """Finding columns by their names, and reading their cells as text."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 from selfcast.errors import SelfcastError
@@ -13,7 +15,8 @@ Names = Sequence[Sequence[str]]  # in order of preference; those in one group ar
 
 PROBLEM_NAMES: Names = (
     ("problem", "question", "prompt"),
-    ("squestion", "questiontext", "problemtext", "problemstatement", "query", "instruction", "input"),
+    ("squestion", "questiontext", "problemtext", "problemstatement", "query", "instruction"),
+    ("input", "messages"),
 )
 ANSWER_NAMES: Names = (
     ("answer", "gold", "finalanswer", "groundtruth", "target", "answerkey", "correctanswer", "goldanswer"),
@@ -21,9 +24,11 @@ ANSWER_NAMES: Names = (
     ("solution", "output"),
 )
 _DECIMAL_COMMA = re.compile(r"[-+−]?\d[\d. ]*,\d+ ?%?")
+_ONE_QUOTED = re.compile(r'\["(?:[^"\\\n]|\\["\\])*"\]')
 _THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2},\d{3}")
 
 
+@lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name).casefold()
 
@@ -73,6 +78,7 @@ def at_path(values: Any, path: str) -> Any:
 def as_text(value: Any) -> str:
     if isinstance(value, float):
         return "" if value != value else format(Decimal(repr(value)), "f")
+    value = value.decode() if isinstance(value, bytes) else value
     return "" if value is None else str(value).strip()
 
 
@@ -97,7 +103,9 @@ def _content(content: Any, source: str) -> str:
 
 
 def as_answer(value: Any, row: Row, decimal_comma: bool | None, for_grader: bool = True) -> str:
-    if isinstance(value, dict):  # verl's ground truth may be a struct
+    if "reward_model" in row.values and isinstance(value, str) and _ONE_QUOTED.fullmatch(value):
+        value = json.loads(value)  # verl's ground truth may be JSON in a string
+    if isinstance(value, dict):  # or a struct
         value = next((value[key] for key in ("target", "answer") if key in value), value)
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
     if for_grader and value and isinstance(value, list | dict):

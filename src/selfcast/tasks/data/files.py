@@ -51,10 +51,18 @@ def read_rows(path: Path, is_known_column: Callable[[str], bool], name: str = ""
 
 
 def _columnar_rows(file: Any, name: str, kind: str) -> Iterator[Row]:
+    import pyarrow as pa
     from pyarrow import ipc, parquet
 
+    def as_written(batch: Any) -> Any:
+        """Widened directly, a 32-bit 0.1 would become 0.10000000149."""
+        columns = [
+            one.cast(pa.string()).cast(pa.float64()) if one.type == pa.float32() else one for one in batch.columns
+        ]
+        return pa.record_batch(columns, names=batch.schema.names)
+
     batches = parquet.ParquetFile(file).iter_batches(256) if kind == ".parquet" else ipc.open_stream(file)
-    rows = chain.from_iterable(batch.to_pylist() for batch in batches)
+    rows = chain.from_iterable(as_written(batch).to_pylist() for batch in batches)
     return (Row(f"{name} row {number}", values) for number, values in enumerate(rows, 1))
 
 
@@ -108,6 +116,8 @@ def _table_rows(file: IO[str], name: str, is_known_column: Callable[[str], bool]
                     f"{name} line {line} has more cells than the header has names: put quotes around a cell that "
                     f"contains {delimiter!r}"
                 )
+            elif delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                raise csv.Error("it runs on into other rows")
             elif any(cells) and cells != header:
                 values = dict(zip(header, chain(cells, [""] * len(header)), strict=False))
                 values.pop("", None)
@@ -118,11 +128,11 @@ def _table_rows(file: IO[str], name: str, is_known_column: Callable[[str], bool]
 
 
 def _find_header(lines: list[str], is_known_column: Callable[[str], bool]) -> tuple[int, str]:
-    """The first line, and the delimiter, that give the most known columns; failing that, more than one column."""
+    """The first line, and the delimiter, that give several columns, a known one among them, or else come nearest."""
 
-    def fit(candidate: tuple[int, str]) -> tuple[int, bool, bool]:
+    def fit(candidate: tuple[int, str]) -> tuple[bool, bool, bool]:
         cells = next(csv.reader([lines[candidate[0]]], delimiter=candidate[1], skipinitialspace=True))
         cells = [cell.strip() for cell in cells if cell.strip()]
-        return sum(map(is_known_column, cells)), len(cells) > 1, bool(cells)
+        return any(map(is_known_column, cells)), len(cells) > 1, bool(cells)
 
     return max(((at, delimiter) for at in range(len(lines)) for delimiter in _DELIMITERS), key=fit)

@@ -12,7 +12,7 @@ from typing import Any
 from selfcast.config.schema import DatasetConfig
 from selfcast.errors import SelfcastError
 from selfcast.tasks.code.task import code_task
-from selfcast.tasks.data.choices import lettered, listed_choices, with_choices
+from selfcast.tasks.data.choices import find_reading, labelled, lettered, listed_choices, with_choices
 from selfcast.tasks.data.columns import (
     ANSWER_NAMES,
     PROBLEM_NAMES,
@@ -31,36 +31,64 @@ from selfcast.tasks.problem import Problem
 
 _HEAD_ROWS = 32  # that decide a file's layout
 _MATH = Rubric()
-_CONTEXT_NAMES, _OPTION_NAMES = ("context", "body", "passage"), ("options", "choices")
-_AFTER_HASHES = re.compile(r"(?:^|\s)####([^\n#]*)\Z")
+_CONTEXT_NAMES, _OPTION_NAMES = ("context", "body", "passage", "table"), ("options", "choices")
+_OPTION_COLUMNS = [
+    [f"{stem}{mark}" for mark in marks]
+    for stem in ("option", "choice", "op", "")
+    for marks in ("abcdefghij", "123456789")
+    if stem or marks.isalpha()
+]
+_AFTER_HASHES = re.compile(r"(?:^|\s)####([^\n#]*)(?:\n[^\n]*)?\Z")
+_WORD = re.compile(r"(?<![\\\w{])[a-zA-Z]{2,}\b")
 
 
 def _usual(problem: Problem) -> Problem:
-    """Adds a context and options, where the row has them, and takes the answer from after GSM8K's `####`."""
+    """Adds the row's context, input and options, and takes the answer from after GSM8K's `####`."""
     cells = {plain_name(name): value for name, value in problem.columns.items() if value not in (None, "", [])}
     if marked := _AFTER_HASHES.search(problem.answer):
         problem = replace(problem, answer=marked[1].strip())
+    if cells.keys() & {"image", "images"}:
+        raise SelfcastError(f"{problem.source} has an image, and selfcast reads only text")
     if problem.history is not None or not problem.text:  # chat messages are the whole prompt
         return problem
-    context = next((as_text(cells[name]) for name in _CONTEXT_NAMES if isinstance(cells.get(name), str)), "")
-    if context not in problem.text:
-        problem = replace(problem, text=f"{context}\n{problem.text}")
+
+    def further(*names: str) -> list[str]:
+        values = (cells[name] for name in names if name in cells)
+        texts = (
+            as_text(part).replace("\xa0", " ") for one in values for part in (one if isinstance(one, list) else [one])
+        )
+        return [text for text in texts if text not in problem.text and problem.text not in text]
+
+    if cells.keys() & {*_CONTEXT_NAMES, "input"}:
+        problem = replace(problem, text="\n".join([*further(*_CONTEXT_NAMES), problem.text, *further("input")]))
     if options := next((cells[name] for name in _OPTION_NAMES if name in cells), None):
         return with_choices(problem, listed_choices(options, problem.source))
-    for spelling in ("option{}", "choice{}", "{}"):
-        if {spelling.format("a"), spelling.format("b")} <= cells.keys():
-            names = {label: spelling.format(label.lower()) for label in ascii_uppercase[:10]}
-            choices = {label: as_text(cells[name]) for label, name in names.items() if name in cells}
+    for names in _OPTION_COLUMNS:
+        if names[0] in cells and names[1] in cells:
+            choices = {
+                label: as_text(cells[name])
+                for label, name in zip(ascii_uppercase, names, strict=False)
+                if name in cells
+            }
             # Columns a and b may as well be a sum's operands.
-            if spelling != "{}" or problem.answer[:1].upper() in choices:
+            is_option = problem.answer[:1].upper() in choices or (
+                len(choices) > 2 and problem.answer in choices.values()
+            )
+            if names[0] != "a" or is_option:
                 return with_choices(problem, choices)
     return problem
 
 
 def _worked_solution(problem: Problem) -> Problem:
-    """With no other column for it, the answer is the one that the solution ends on."""
-    if "\\boxed" in problem.answer or "\n" in problem.answer or len(problem.answer.split()) > 12:
-        return replace(problem, answer=final_answer(problem.answer) or "")
+    """With no other column for it, the answer is the one that the solution ends on. Prose without one has none."""
+    text = problem.answer
+    if (
+        "\\boxed" in text
+        or "\n" in text
+        or len(_WORD.findall(text)) > 2
+        or (text.count("=") > 1 and _WORD.search(text))
+    ):
+        return replace(problem, answer=final_answer(text) or "")
     return problem
 
 
@@ -72,7 +100,8 @@ def _gpqa(problem: Problem) -> Problem:
     options = [problem.answer, *(as_text(problem.columns[f"Incorrect Answer {number}"]) for number in (1, 2, 3))]
     order = random.Random(problem.text).sample(range(len(options)), len(options))  # its own for each question
     return with_choices(
-        replace(problem, answer=ascii_uppercase[order.index(0)]), lettered([options[at] for at in order])
+        replace(problem, answer=problem.answer and ascii_uppercase[order.index(0)]),
+        lettered([options[at] for at in order]),
     )
 
 
@@ -129,11 +158,16 @@ def to_problems(
         return
     is_code = not config.problem_column and code_task(head[0].values)
     read = _code_problem if is_code else _reader(head, config, need_answers, expected)
-    for row in chain(head, rows):
+
+    def read_row(row: Row) -> Problem:
         try:
-            yield read(row)
+            return read(row)
         except (KeyError, TypeError, ValueError) as error:
             raise SelfcastError(f"{row.source} is not laid out like the rows before it ({error!r})") from None
+
+    first = list(map(read_row, head))
+    reading = config.answer_is or find_reading(first)
+    yield from (labelled(problem, reading) for problem in chain(first, map(read_row, rows)))
 
 
 @dataclass

@@ -21,7 +21,7 @@ from selfcast.tasks.problem import Problem
 log = logging.getLogger(__name__)
 
 Purpose = Literal["training", "evaluation"]
-_SPLITS = {"training": ("train",), "evaluation": ("test", "validation", "dev", "val")}
+_SPLITS = {"training": ("train",), "evaluation": ("test", "validation", "valid", "val", "dev", "eval")}
 _GENERATED_PROBLEMS = 500
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
@@ -142,7 +142,7 @@ def _pick_split(present: Iterable[str], purpose: Purpose) -> str | None:
 
 
 def _files_of(folder: Path, purpose: Purpose, split: str | None) -> list[Path]:
-    """All its data files; but if their names tell a training split from another, those of one split."""
+    """All its data files; but if their names tell of several splits, those of one split."""
     words = {
         path: set(re.split(r"[\W_]", str(path.relative_to(folder)).lower()))
         for path in sorted(folder.rglob("*"))
@@ -150,8 +150,12 @@ def _files_of(folder: Path, purpose: Purpose, split: str | None) -> list[Path]:
         if not any(part.startswith(".") for part in path.relative_to(folder).parts)
     }
     present = set().union(*words.values())
-    if not split and _pick_split(present, "training") and _pick_split(present, "evaluation"):
-        split = _pick_split(present, purpose)
+    named = {min(own) for names in words.values() if (own := names & {*_SPLITS["training"], *_SPLITS["evaluation"]})}
+    if not split and len(named) > 1:
+        if not (split := _pick_split(present, purpose)):
+            raise SelfcastError(
+                f"{folder} has the splits {', '.join(sorted(named))}: name a file, or set dataset.split"
+            )
         log.info(f"Using the {split} files of {folder} for {purpose}.")
     files = [path for path in words if not split or split.lower() in words[path]]
     if not files:

@@ -42,7 +42,7 @@ def boxed(text: str) -> list[str] | None:
     for start, end, content in _boxes_from_last(text):
         if contents:
             gap = text[end:next_start]
-            if content is None or not (_BETWEEN_BOXES.fullmatch(gap) and _JOINS.search(gap)):
+            if content is None or not (_BETWEEN_BOXES.fullmatch(gap) and (_JOINS.search(gap) or "=" not in gap)):
                 break
         if content is None:
             return None
