@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from selfcast.method.instant import Head, InstantForecast, Observation, fit_head
 from selfcast.method.pass_rates import strength
 from selfcast.method.steering import Advice
+from selfcast.models.prefix_tree import shared_length
 from selfcast.runs.folder import Metrics
 from selfcast.training.groups import Group
 from selfcast.training.progress import Progress
@@ -19,6 +20,8 @@ from selfcast.training.setup import Setup
 States = Callable[[Sequence[Sequence[int]]], NDArray[np.float32]]  # prompts -> a hidden state each
 
 _MEMORY_STEPS, _MEMORY_OUTCOMES = 40, 1024
+# Read for each token that the last step generated. On CPU that takes under a tenth of a step.
+_POOL_TOKENS = 0.75
 
 
 class Chooser:
@@ -40,7 +43,7 @@ class Chooser:
         else:
             started = time.perf_counter()
             if self.trusted:
-                groups = self._choose(self._draw(size * settings.pool))
+                groups = self._choose(self._affordable(self._draw(size * settings.pool)))
             else:
                 groups = self._opening_batch() if self._progress.step <= settings.opening_steps else self._draw(size)
                 self._forecast(groups)
@@ -78,13 +81,24 @@ class Chooser:
         """The head can learn only from problems that differ in outcome, and short ones are more often within reach."""
         size = self._config.problems_per_step
         candidates, random = self._draw(size * self._settings.pool), size - size // 2
-        by_length = sorted(candidates[random:], key=lambda group: len(self._prompter.solution_prompt(group.problem)))
+        by_length = sorted(candidates[random:], key=lambda group: len(self._prompt(group)))
         return [*candidates[:random], *islice(_new_problems(by_length, candidates[:random]), size // 2)]
 
+    def _affordable(self, candidates: list[Group]) -> list[Group]:
+        """Long prompts with short solutions get a smaller pool. What all prompts share is read only once."""
+        observations = self._progress.memory.observations
+        generated = sum(one.samples * one.mean_length for one in observations if one.step == observations[-1].step)
+        prompts = [self._prompt(group) for group in candidates]
+        shared = shared_length(min(prompts), max(prompts))
+        fitting = int((np.cumsum([len(prompt) - shared for prompt in prompts]) <= _POOL_TOKENS * generated).sum())
+        return candidates[: max(fitting, self._config.problems_per_step)]
+
+    def _prompt(self, group: Group) -> list[int]:
+        group.solutions.prompt = group.solutions.prompt or self._prompter.solution_prompt(group.problem)
+        return group.solutions.prompt
+
     def _forecast(self, groups: Sequence[Group]) -> list[InstantForecast]:
-        for group in groups:
-            group.solutions.prompt = self._prompter.solution_prompt(group.problem)
-        states = self._states([group.solutions.prompt for group in groups])
+        states = self._states([self._prompt(group) for group in groups])
         shifts = np.array([self._progress.memory.own_shifts.get(group.key, 0.0) for group in groups])
         forecasts = self.head.forecast(states.astype(float), shifts) if self.head else []
         for group, state, forecast in zip_longest(groups, states, forecasts):
@@ -101,7 +115,7 @@ class Chooser:
             group.advice = Advice(skip, self.head.cutoff(forecast, settings.cutoff_loss))
             strengths[group.place] = forecast.strength(samples)
             if not skip:
-                tokens = len(group.solutions.prompt) + samples * forecast.mean_length
+                tokens = len(self._prompt(group)) + samples * forecast.mean_length
                 worth[group.place] = strengths[group.place] / tokens
         batch = candidates[: self._audit_count()]
         ranked = sorted((group for group in candidates if group.place in worth), key=lambda group: -worth[group.place])
