@@ -28,10 +28,10 @@ _TIE = 0.01
 # Cheaper steps: more of them, within GRPO's tokens, and with as many evaluations.
 _LONGER = {"steps": 36, "eval.every": 6}
 _SHORTER = {"steps": 12, "eval.every": 2}  # by then DAPO has spent far more tokens than GRPO does in all
-# Does a smaller batch save as much without any forecast? Does the opening, which uses none?
+# Does a smaller batch save as much without any forecast? What does selfcast do untuned?
 CONTROLS: dict[str, tuple[str, Settings]] = {
     "grpo-half-batch": ("grpo", {"problems_per_step": 6}),
-    "selfcast-no-opening": ("selfcast", {"instant.opening_steps": 0}),
+    "selfcast-default": ("selfcast", {"instant.signal": 1.0}),
 }
 _SVAMP_PROBLEMS = 500
 USELESS = ("unpredictable", "all_easy", "all_impossible")

@@ -98,7 +98,7 @@ def learning_tables(runs: Runs) -> None:
             ([name, *cost_cells(own, goal)] for name, own in curves.items()),
         )
     most = min(own[:, -1, 0].min() for name, own in curves.items()) // 1000 * 1000
-    budgets = [most / 2, 3 * most / 4, most]
+    budgets = [3 * most / 4, most]
 
     def at(own: np.ndarray, budget: float) -> str:
         values = [float(np.interp(budget, one[:, 0], one[:, 2])) for one in own]

@@ -41,10 +41,15 @@ def test_the_demo_recipe_shows_progress_and_the_result(run, llama, tmp_path):
         "step 1/2",
         "left",
         "Held-out accuracy",
-        "Valid forecasts     100.0%",
+        "Instant forecast    chose the problems of 0 of 2 steps",
         str(tmp_path / "demo/final"),
     ):
         assert expected in printed
+
+
+def test_mapr_shows_how_its_forecasts_did(run):
+    status, printed = run("--method", "mapr", "--set", "forecast.max_notions=1")
+    assert status == 0 and "Valid forecasts     100.0%" in printed and "Pass-rate error" in printed
 
 
 def test_dry_run_prints_the_resolved_config_and_both_prompts(run, settings, no_weights):

@@ -58,12 +58,21 @@ def _summary(result: TrainResult) -> Iterator[tuple[str, str]]:
         )
         yield "Held-out cut off", f"{first['eval_cut_off_share']:.1%} {when}, {last['eval_cut_off_share']:.1%} after"
     yield "Reward", _change(steps, "reward")
-    if forecasts:
+    yield "Groups with signal", _change(steps, "signal_share")
+    if len(forecasts) > len(steps) / 2:  # rationed ones are too few to show a trend
         yield "Forecast reward", _change(forecasts, "meta_reward")
         yield "Valid forecasts", f"{fmean(metrics['forecast_valid'] for metrics in forecasts):.1%}"
-    if rated := [metrics for metrics in forecasts if "pass_rate_error" in metrics]:
-        constant = fmean(metrics["constant_pass_rate_error"] for metrics in rated[-_fifth(rated) :])
-        yield "Pass-rate error", f"{_change(rated, 'pass_rate_error')} (the best constant in hindsight: {constant:.2f})"
+        if rated := [metrics for metrics in forecasts if "pass_rate_error" in metrics]:
+            constant = fmean(metrics["constant_pass_rate_error"] for metrics in rated[-_fifth(rated) :])
+            yield (
+                "Pass-rate error",
+                f"{_change(rated, 'pass_rate_error')} (the best constant in hindsight: {constant:.2f})",
+            )
+    if "trusted" in steps[-1]:
+        yield (
+            "Instant forecast",
+            f"chose the problems of {sum(line['trusted'] for line in steps)} of {len(steps)} steps",
+        )
     yield "Cost", f"{_clock(steps[-1]['seconds'])} of training, {steps[-1]['generated_tokens']:,} tokens generated"
     yield "Model", str(result.model)
 
