@@ -190,6 +190,17 @@ def test_hub_sets_and_named_sets(monkeypatch):
     assert asked == [("someone/sums", "easy"), ("openai/gsm8k", "main"), ("openai/gsm8k", "main")]
 
 
+def test_a_benchmark_that_cannot_be_fetched_says_how_to_give_a_copy(monkeypatch):
+    def unreachable(*_):
+        raise ConnectionError("no network")
+
+    monkeypatch.setattr(datasets, "load_dataset", unreachable)
+    monkeypatch.setattr(datasets.DownloadManager, "download", unreachable)
+    for name in ("aime24", "folio"):
+        with pytest.raises(SelfcastError, match=f"{name}=PATH.*no network"):
+            problems(name, "evaluation")
+
+
 def test_the_suites_hold_19_benchmarks_and_take_stand_ins(tmp_path):
     sources = evaluation_sources([f"folio={tmp_path}", *SUITES])
     assert len(sources) == 19 and [source.name for source in sources if source.path] == ["folio"]

@@ -107,13 +107,12 @@ class Source:
         elif self.hub:
             yield _hub_rows(Hub(self.hub, split, config.subset), purpose)
         elif self.benchmark:
+            remedy = f" (a local copy can stand in: --data {self.name}=PATH)"
             for origin in BENCHMARKS[self.benchmark].origins:
-                with explained(f"cannot fetch {self.name} (a local copy can stand in: {self.name}=PATH)", Exception):
-                    yield (
-                        _hub_rows(origin, purpose)
-                        if isinstance(origin, Hub)
-                        else read_rows(_download(origin), is_known, f"{self.name}.json")
-                    )
+                if isinstance(origin, Hub):
+                    yield _hub_rows(origin, purpose, remedy)
+                else:
+                    yield read_rows(_download(origin, remedy), is_known, f"{self.name}.json")
 
 
 def evaluation_sources(locations: Sequence[str]) -> list[Source]:
@@ -163,10 +162,10 @@ def _files_of(folder: Path, purpose: Purpose, split: str | None) -> list[Path]:
     return files
 
 
-def _hub_rows(hub: Hub, purpose: Purpose) -> Iterator[Row]:
+def _hub_rows(hub: Hub, purpose: Purpose, remedy: str = "") -> Iterator[Row]:
     from datasets import load_dataset
 
-    with explained(f"cannot load {hub.name} from the Hugging Face hub", Exception):
+    with explained(f"cannot load {hub.name} from the Hugging Face hub{remedy}", Exception):
         splits = load_dataset(hub.name, hub.subset)
     split = hub.split or _pick_split(splits, purpose) or (next(iter(splits)) if len(splits) == 1 else None)
     if split not in splits:
@@ -177,7 +176,8 @@ def _hub_rows(hub: Hub, purpose: Purpose) -> Iterator[Row]:
     return (Row(f"{hub.name} {split} row {number}", values) for number, values in enumerate(splits[split], 1))
 
 
-def _download(address: str) -> Path:
+def _download(address: str, remedy: str) -> Path:
     from datasets import DownloadManager
 
-    return Path(DownloadManager().download(address))
+    with explained(f"cannot fetch {address}{remedy}", Exception):
+        return Path(DownloadManager().download(address))
