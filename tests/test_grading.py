@@ -185,3 +185,11 @@ def test_errors(grader, message):
 def test_import_is_light():
     check = "import sys, selfcast; selfcast.grade('1/2', 0.5); sys.exit(bool({'sympy', 'torch'} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+@pytest.mark.parametrize(
+    ("response", "correct"),
+    [("\\boxed{5} \\boxed{7}", False), ("\\boxed{7}\n\\boxed{7}", True), ("a = \\boxed{5}\nb = \\boxed{7}", True)],
+)
+def test_guesses_listed_with_only_spaces_between_are_one_list(response, correct):
+    assert grade(response, "7").correct is correct
