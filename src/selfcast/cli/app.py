@@ -74,12 +74,10 @@ def evaluate(
 ) -> None:
     """Evaluate a model on benchmarks or your own problems."""
     settings = as_settings(assignments, locals(), "as_json")
-    from selfcast.cli.evaluation_display import results_text, show, shown_progress
+    from selfcast.cli.evaluation_display import show_evaluation
     from selfcast.evaluation import api
 
-    with shown_progress() as on_progress:
-        results = api.evaluate(on_progress=on_progress, **settings)
-    show(results, as_json, results_text)
+    show_evaluation(api.evaluate, settings, as_json)
 
 
 @app.command()
@@ -91,12 +89,10 @@ def regrade(
 ) -> None:
     """Grade an evaluation's saved responses again, without sampling."""
     settings = as_settings(assignments, locals(), "as_json")
-    from selfcast.cli.evaluation_display import results_text, show, shown_progress
+    from selfcast.cli.evaluation_display import show_evaluation
     from selfcast.evaluation import api
 
-    with shown_progress() as on_progress:
-        results = api.regrade(on_progress=on_progress, **settings)
-    show(results, as_json, results_text)
+    show_evaluation(api.regrade, settings, as_json)
 
 
 @app.command()

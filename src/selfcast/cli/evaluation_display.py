@@ -23,7 +23,13 @@ def show(result: Record, as_json: bool, as_text: Callable[[Record], str]) -> Non
     print(json.dumps(result, indent=1) if as_json else as_text(result))
 
 
-def results_text(results: Record) -> str:
+def show_evaluation(run: Callable[..., Record], settings: Mapping[str, Any], as_json: bool) -> None:
+    with shown_progress() as on_progress:
+        results = run(on_progress=on_progress, **settings)
+    show(results, as_json, _results_text)
+
+
+def _results_text(results: Record) -> str:
     rows = _with_means(results)
     scores = [
         name

@@ -13,7 +13,7 @@ from selfcast.evaluation.results import means, summarise
 from selfcast.evaluation.sets import EvaluationSet, load_sets
 from selfcast.evaluation.voting import majority_score
 from selfcast.runs.evaluation_folder import EvaluationFolder
-from selfcast.runs.records import Record
+from selfcast.runs.records import Record, recorded_model
 from selfcast.tasks.problem import Problem
 from selfcast.tasks.rewards import Attempt, Judge, Judgement, make_judge
 
@@ -36,13 +36,8 @@ def evaluate(
     if folder.has_responses:  # its earlier data sets stay in the results
         config = config.model_copy(update={"data": [*folder.config().data, *config.data]})
     judge, sets = make_judge(config.reward), load_sets(config)
-    local = Path(config.model).expanduser()
-    config = config.model_copy(
-        update={
-            "model": str(local.resolve()) if local.exists() else config.model,
-            "data": [one.source.location for one in sets],
-        }
-    )
+    locations = [one.source.location for one in sets]
+    config = config.model_copy(update={"model": recorded_model(config.model), "data": locations})
     from selfcast.evaluation.responding import Responder  # torch waits until the settings and the data have passed
 
     responder = Responder(config)

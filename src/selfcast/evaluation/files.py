@@ -10,10 +10,11 @@ from selfcast.config.loading import validate
 from selfcast.config.schema import DataCheckConfig
 from selfcast.errors import SelfcastError
 from selfcast.runs.records import Record
-from selfcast.tasks.data.checks import checked, without_overlong, without_repeats
+from selfcast.tasks.data.checks import without_overlong
 from selfcast.tasks.data.columns import ANSWER_NAMES, as_answer, as_text, cell, find_columns, is_among
 from selfcast.tasks.data.files import read_rows
 from selfcast.tasks.data.sources import Source, evaluation_sources
+from selfcast.tasks.data.splits import trainable
 from selfcast.tasks.grading.graders import grade_all
 from selfcast.tasks.grading.verdict import Rubric, Verdict
 from selfcast.tasks.problem import Problem
@@ -31,8 +32,7 @@ def check_data(data: str | Path, **settings: Any) -> Record:
     evaluated = chain.from_iterable(
         other.problems("evaluation", usual.dataset, usual.reward) for other in evaluation_sources(config.against)
     )
-    problems = checked(source.problems("training", config.dataset, config.reward), evaluated)
-    problems = problems if source.generated else without_repeats(problems)
+    problems = trainable(source, config.dataset, config.reward, evaluated)
     reason = f"prompt longer than prompt.max_tokens = {limit}" + ("" if config.model else ", by estimate")
     problems = without_overlong(problems, _token_counter(config), limit, reason)
     first = problems[0] if problems else None

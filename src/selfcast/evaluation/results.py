@@ -48,10 +48,11 @@ def means(summaries: Mapping[str, Record]) -> dict[str, Record]:
 def compare(first: str | Path, second: str | Path) -> Record:
     """The second evaluation's pass@1 less the first's, on the problems that both have."""
     folders = [EvaluationFolder(Path(path).expanduser()) for path in (first, second)]
-    for difference in differences(*(sampling_settings(folder.config(), "model", "seed") for folder in folders)):
+    configs = [folder.config() for folder in folders]
+    for difference in differences(*(sampling_settings(config, "model", "seed") for config in configs)):
         log.warning(f"More than the model differs: {difference}.")
     names = [folder.results()["datasets"] for folder in folders]
-    samples, compared = min(folder.config().samples for folder in folders), {}
+    samples, compared = min(config.samples for config in configs), {}
     for name in filter(names[1].__contains__, names[0]):
         before, after = (
             {(one["id"], one["gold"], one["grader"]): fmean(one["correct"]) for one in folder.verdicts(name)}

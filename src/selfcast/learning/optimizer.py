@@ -54,9 +54,7 @@ class Optimizer:
 
     def load_state(self, saved: Mapping[str, Tensor]) -> None:
         state = self.state()
-        kinds = {key.partition("/")[0] for key in state}
-        shapes = {key: tensor.shape for key, tensor in saved.items() if key.partition("/")[0] in kinds}
-        if {key: tensor.shape for key, tensor in state.items()} != shapes:
+        if {key: tensor.shape for key, tensor in state.items()} != {key: tensor.shape for key, tensor in saved.items()}:
             raise SelfcastError(f"the checkpoint does not fit {self._policy.description.name}, which has changed since")
         for key, tensor in state.items():
             tensor.copy_(saved[key])

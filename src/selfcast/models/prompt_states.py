@@ -9,10 +9,8 @@ from torch import Tensor
 
 from selfcast.models.patching import replaced_forwards
 from selfcast.models.policy import Policy
-from selfcast.models.prefix_tree import PrefixTree, split_by_tokens
-from selfcast.models.tree_attention import tree_attention, tree_hidden_states
-
-_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
+from selfcast.models.prefix_tree import PrefixTree
+from selfcast.models.tree_attention import split_prompts, tree_attention, tree_hidden_states
 
 
 @torch.inference_mode()
@@ -22,9 +20,9 @@ def prompt_states(policy: Policy, prompts: Sequence[Sequence[int]]) -> NDArray[n
     if not policy.tuned:
         runs = (model(torch.tensor([prompt], device=policy.device), output_hidden_states=True) for prompt in prompts)
         return np.stack([run.hidden_states[depth][0, -1].float().cpu().numpy() for run in runs])
-    states, size = torch.empty(len(prompts), policy.geometry.width), _BATCH_TOKENS[policy.device.type]
+    states = torch.empty(len(prompts), policy.geometry.width)
     with replaced_forwards(dict.fromkeys(model.base_model.layers[depth:], _unchanged)):
-        for batch in split_by_tokens(prompts, size, limit=4 * size):
+        for batch in split_prompts(prompts, policy):
             tree = PrefixTree.of([prompts[index] for index in batch])
             hidden = tree_hidden_states(model, tree, tree_attention(tree, policy))
             states[batch] = hidden[[int(path[-1]) for path in tree.paths]].float().cpu()

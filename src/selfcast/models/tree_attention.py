@@ -1,5 +1,6 @@
 """Attention over a prefix tree: each token sees itself and its ancestors."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,12 @@ from transformers import PreTrainedModel
 
 from selfcast.models import flash
 from selfcast.models.policy import Attend, Policy, hidden_states
-from selfcast.models.prefix_tree import PrefixTree
+from selfcast.models.prefix_tree import PrefixTree, split_by_tokens
 
 _BLOCK = 128  # queries per matrix product: larger blocks waste work on masked pairs, smaller ones on overhead
 _KEY_MULTIPLE = 32  # every new shape costs a compiled kernel
+# Large enough to keep the matrix kernels busy. The CUDA value is an estimate.
+_PROMPT_TOKENS = {"cpu": 1024, "cuda": 16384}
 
 
 class BlockAttention:
@@ -97,6 +100,12 @@ class FlashAttention:
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         states = query.contiguous(), key[self.keys], value[self.keys]
         return flash.flash_attention(states, self.starts, self.longest, scale)[0]
+
+
+def split_prompts(prompts: Sequence[Sequence[int]], policy: Policy) -> list[list[int]]:
+    """Split prompts, by index, into trees to read without a gradient."""
+    size = _PROMPT_TOKENS[policy.device.type]
+    return split_by_tokens(prompts, size, limit=4 * size)
 
 
 def tree_attention(tree: PrefixTree, policy: Policy) -> Attend:

@@ -10,7 +10,7 @@ from typing import Any
 from selfcast.config.loading import flatten, validate
 from selfcast.config.schema import EvaluationConfig
 from selfcast.errors import SelfcastError, explained
-from selfcast.runs.atomic import atomically, write_text
+from selfcast.runs.atomic import write_text
 from selfcast.runs.records import Record, append_records, as_lines, claimed, differences, read_records
 
 FORMAT_VERSION = 1
@@ -67,8 +67,7 @@ class EvaluationFolder:
         return list(read_records(self._file("verdicts", name)))
 
     def write_verdicts(self, name: str, records: Iterable[Record]) -> None:
-        with atomically(self._file("verdicts", name)) as partial:
-            partial.write_text(as_lines(records), encoding="utf-8")
+        write_text(self._file("verdicts", name), as_lines(records))
 
     def results(self) -> Record:
         with explained(f"{self.path} holds no finished evaluation", OSError, ValueError):

@@ -11,7 +11,7 @@ from selfcast.config.loading import flatten, load_config, to_toml
 from selfcast.config.schema import Config
 from selfcast.errors import SelfcastError, explained
 from selfcast.runs.atomic import atomically, write_text
-from selfcast.runs.records import append_records, as_lines, claimed, differences, read_records
+from selfcast.runs.records import append_records, as_lines, claimed, differences, read_records, recorded_model
 
 FORMAT_VERSION = 1
 Metrics = dict[str, Any]
@@ -84,6 +84,5 @@ class RunFolder:
 
 
 def _fixed_settings(config: Config) -> dict[str, Any]:
-    model = Path(config.model).expanduser()
     settings = dict(flatten(config.model_dump(exclude=_MAY_CHANGE)))
-    return settings | {"model": str(model.resolve()) if model.exists() else config.model}
+    return settings | {"model": recorded_model(config.model)}

@@ -48,6 +48,12 @@ def append_records(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
         os.fsync(file.fileno())
 
 
+def recorded_model(name: str) -> str:
+    """The same for a model from any working directory."""
+    path = Path(name).expanduser()
+    return str(path.resolve()) if path.exists() else name
+
+
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     changed = (key for key in {**before, **now} if before.get(key) != now.get(key))
     return [f"{key} was {before.get(key)!r} and is now {now.get(key)!r}" for key in changed]

@@ -9,8 +9,8 @@ from torch import Tensor
 from selfcast.models.distribution import Distribution
 from selfcast.models.hardware import working_memory
 from selfcast.models.policy import Policy
-from selfcast.models.prefix_tree import PrefixTree, split_by_tokens
-from selfcast.models.tree_attention import tree_attention, tree_hidden_states
+from selfcast.models.prefix_tree import PrefixTree
+from selfcast.models.tree_attention import split_prompts, tree_attention, tree_hidden_states
 from selfcast.sampling.cache import Cache
 from selfcast.sampling.draft import Draft
 from selfcast.sampling.drawing import draw
@@ -18,9 +18,8 @@ from selfcast.sampling.flash_cache import FlashCache
 from selfcast.sampling.packed_weights import packed_weights
 from selfcast.sampling.scheduler import Prefix, Row, Scheduler, Span, prefix_of, whole_pages
 
-# Large enough to keep the matrix kernels busy. The CUDA values are estimates.
+# Large enough to keep the matrix kernels busy. The CUDA value is an estimate.
 _MAX_ROWS = {"cpu": 128, "cuda": 512}
-_PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}
 
 
 def run_tuned(policy: Policy, drafts: Sequence[Draft], distribution: Distribution, cache_tokens: int | None) -> None:
@@ -43,8 +42,8 @@ def _capacity(drafts: Sequence[Draft], limit: int) -> int:
 
 
 def _prefill(policy: Policy, cache: Cache | FlashCache, spans: Mapping[Prefix, Span]) -> None:
-    prefixes, size = [prefix for prefix in spans if prefix], _PREFILL_TOKENS[policy.device.type]
-    for batch in split_by_tokens(prefixes, size, limit=4 * size):
+    prefixes = [prefix for prefix in spans if prefix]
+    for batch in split_prompts(prefixes, policy):
         _prefill_tree(policy, cache, {prefixes[index]: spans[prefixes[index]] for index in batch})
 
 

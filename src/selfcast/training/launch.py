@@ -18,7 +18,7 @@ from selfcast.sampling.embedded import EmbeddedSampler
 from selfcast.tasks.rewards import Judge
 from selfcast.training.choosing import Chooser
 from selfcast.training.loop import Trainer
-from selfcast.training.progress import Progress
+from selfcast.training.progress import Progress, weights_of
 from selfcast.training.setup import Setup
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def launch(setup: Setup, judge: Judge, folder: RunFolder, on_step: Callable[[Met
         learner = Learner(policy, config)
     if checkpoint:
         log.info(f"Resuming after step {progress.step}.")
-        learner.optimizer.load_state(checkpoint.tensors)
+        learner.optimizer.load_state(weights_of(checkpoint))
         del checkpoint
     sampler = EmbeddedSampler(policy, setup.prompter.end_tokens, config.compute.cache_tokens)
     history = folder.begin(config, setup.splits.fingerprints, progress.step)

@@ -62,6 +62,11 @@ class Progress(BaseModel):
         return progress
 
 
+def weights_of(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+    """What `Progress.checkpoint` was given."""
+    return {name: tensor for name, tensor in checkpoint.tensors.items() if name not in (_STATES, _KEYS, _SHIFTS)}
+
+
 @lru_cache(maxsize=2)
 def _shuffled(size: int, seed: int, epoch: int) -> NDArray[np.int64]:
     return np.random.default_rng([seed, epoch]).permutation(size)

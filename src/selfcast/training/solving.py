@@ -32,7 +32,7 @@ class Solver:
         limit = self._config.max_new_tokens
         requests = []
         for group in groups:
-            group.solutions.prompt = self._prompt(group)
+            group.solutions.prompt = group.solutions.prompt or self._prompt(group)  # choosing may have made it
             budget = min(limit, group.cutoff or limit)
             requests.append(Request(group.solutions.prompt, samples, budget, (self._config.seed, stream, group.place)))
         sampled = self._sampler.generate(requests, distribution)

@@ -69,12 +69,12 @@ class Source:
         for problem in self._as_stored(purpose, config, reward.function is None, count):
             if reward.function:
                 problem = replace(problem, rubric=None)
-            elif problem.rubric and grader not in (None, problem.rubric.grader):
+            elif problem.rubric and grader and grader != problem.rubric.grader:
                 if "code" in (grader, problem.rubric.grader):
                     raise SelfcastError(
                         f"{problem.source} cannot be graded as {grader}: code, and only code, has tests"
                     )
-                problem = replace(problem, rubric=replace(problem.rubric, grader=grader or "math"))
+                problem = replace(problem, rubric=replace(problem.rubric, grader=grader))
             yield problem
 
     def _as_stored(

@@ -1,15 +1,17 @@
 """The problems to train on and the problems to hold out."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from selfcast.config.schema import Config
+from selfcast.config.schema import Config, DatasetConfig, RewardConfig
 from selfcast.tasks.code.sandbox import require_sandbox
 from selfcast.tasks.data.checks import checked, report, without_repeats
 from selfcast.tasks.data.dataset import Dataset
 from selfcast.tasks.data.sources import Source
+from selfcast.tasks.problem import Problem
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +34,7 @@ def load_splits(config: Config) -> Splits:
         other = Source.of(config.eval.data) if config.eval.data else source
         problems = other.problems("evaluation", config.dataset, config.reward, config.eval.problems)
         held_out = report(without_repeats(checked(problems)), other.name)
-    training = checked(source.problems("training", config.dataset, config.reward), held_out)
-    training = report(training if source.generated else without_repeats(training), source.name)
+    training = report(trainable(source, config.dataset, config.reward, held_out), source.name)
     if config.eval.every and not held_out:
         training, held_out = _hold_out(training, min(config.eval.problems, len(training) // 5), config.dataset.seed)
         if not held_out:
@@ -41,6 +42,12 @@ def load_splits(config: Config) -> Splits:
     for dataset in (training, held_out):
         require_graders(dataset)
     return Splits(training, held_out)
+
+
+def trainable(source: Source, config: DatasetConfig, reward: RewardConfig, evaluated: Iterable[Problem]) -> Dataset:
+    """Generated problems keep their repeats: the easy ones are few, and are meant to recur."""
+    problems = checked(source.problems("training", config, reward), evaluated)
+    return problems if source.generated else without_repeats(problems)
 
 
 def require_graders(dataset: Dataset) -> None:
