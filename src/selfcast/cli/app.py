@@ -9,11 +9,14 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from selfcast.cli import inference_commands, report_command
 from selfcast.cli.options import AnswerColumn, AsJson, Assignments, DecimalComma, GraderName, ProblemColumn, as_settings
 from selfcast.errors import SelfcastError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 data_app = typer.Typer(no_args_is_help=True, help="Work with data sets.")
+app.add_typer(inference_commands.commands)
+app.add_typer(report_command.commands)
 app.add_typer(data_app, name="data")
 
 

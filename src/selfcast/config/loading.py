@@ -12,7 +12,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from selfcast.config.presets import METHODS, Settings, merge, without
-from selfcast.config.schema import Config, Section
+from selfcast.config.schema import Config
+from selfcast.config.section import Section
 from selfcast.errors import SelfcastError, explained
 
 ConfigSource = Config | Mapping[str, Any] | str | Path

@@ -1,6 +1,5 @@
 """Every setting of a training run, with its default and meaning."""
 
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,9 +7,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
     Field,
     JsonValue,
     NonNegativeFloat,
@@ -22,6 +18,9 @@ from pydantic import (
 )
 
 from selfcast.config.presets import DEFAULT_METHOD, METHODS, merge, method_preset
+from selfcast.config.records import RecordsConfig
+from selfcast.config.sampler import SamplerConfig
+from selfcast.config.section import Location, Section, Share
 
 
 def _has_problem(template: str) -> str:
@@ -30,19 +29,9 @@ def _has_problem(template: str) -> str:
     return template
 
 
-Location = Annotated[
-    str, Field(min_length=1), BeforeValidator(lambda path: os.fspath(path) if isinstance(path, Path) else path)
-]
 Template = Annotated[str, AfterValidator(_has_problem)]
-Share = Annotated[float, Field(gt=0, le=1)]
 GroupSize = Annotated[int, Field(ge=2)]
 Grader = Literal["math", "number", "choice", "python-value", "code", "last-number"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
 
 
 class DatasetConfig(Section):
@@ -278,6 +267,8 @@ class Config(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    records: RecordsConfig = RecordsConfig()
+    sampler: SamplerConfig = SamplerConfig()
     compute: ComputeConfig = ComputeConfig()
 
     @property

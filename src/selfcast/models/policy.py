@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
 from pathlib import Path
 from typing import Any
 
@@ -60,13 +60,19 @@ class Policy:
         self.masters = {name: parameter.data for name, parameter in self.parameters.items()}
         for name, parameter in self.parameters.items():  # not model.to(): rotary frequencies have to stay fp32
             parameter.data = self.masters[name].to(dtype)
+        self.version = 0  # rises whenever the weights change
         set_up(device)
 
     @torch.no_grad()
     def refresh(self) -> None:
         """Bring the compute copy up to date with the master weights."""
+        self.version += 1
         if self.dtype != torch.float32:  # in fp32 they are the same memory
             torch._foreach_copy_(list(self.parameters.values()), list(self.masters.values()))
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The whole model in compute precision, for another engine. Every rank must take all, one at a time."""
+        return ((name, parameter.detach()) for name, parameter in self.parameters.items())
 
     def frozen_copy(self) -> PreTrainedModel:
         return copy.deepcopy(self.model).requires_grad_(False)

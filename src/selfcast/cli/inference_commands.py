@@ -1,0 +1,5 @@
+"""`forecast`, `solve` and `curate`."""
+
+import typer
+
+commands = typer.Typer()

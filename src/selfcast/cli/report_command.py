@@ -1,0 +1,5 @@
+"""`selfcast report`."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,12 @@
+"""What a run records, and where."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from selfcast.config.section import Section
+
+
+class RecordsConfig(Section):
+    rollouts_share: Annotated[float, Field(ge=0, le=1)] = 1.0
+    """The share of problems whose solutions and forecasts are stored with their text."""
