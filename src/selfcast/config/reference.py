@@ -2,7 +2,8 @@
 
 import json
 
-from selfcast.config.schema import Config, Section
+from selfcast.config.schema import Config
+from selfcast.config.section import Section
 
 _INTRODUCTION = """\
 # Configuration
