@@ -49,7 +49,7 @@ class Workload:
             "reward": {"function": f"benchmarks.rewards:{self.reward}"},
             "eval": {"every": 0},
         }
-        ordered: list[Any] = list(Progress().next_problems(rows, len(rows), seed=0).values())  # type: ignore[arg-type]
+        ordered = [rows[index] for index in Progress().next_indices(len(rows), len(rows), seed=0).values()]
         return {"config": config | self.settings, "rows": ordered}
 
 

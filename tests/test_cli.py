@@ -30,7 +30,7 @@ def run(settings, tmp_path, monkeypatch, capsys):
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr(policy, "_load_weights", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(policy, "load_model", lambda *_: pytest.fail("the weights were loaded"))
 
 
 def test_the_demo_recipe_shows_progress_and_the_result(run, llama, tmp_path):

@@ -12,7 +12,8 @@ from selfcast.learning.examples import Example
 from selfcast.learning.learner import Learner
 from selfcast.method.forecast import CLOSING, forecast_schema
 from selfcast.models.distribution import Distribution
-from selfcast.models.prefix_tree import split_by_tokens
+from selfcast.models.prefix_tree import split_by_tokens, split_evenly
+from selfcast.models.saving import model_writer
 from selfcast.sampling.embedded import EmbeddedSampler
 from selfcast.sampling.protocol import Form, Request
 
@@ -63,7 +64,7 @@ def naive_gradient(model, examples, config, old=None, reference=None):
     }[config.loss.aggregation]
     model.zero_grad()
     total.backward()
-    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad])
 
 
 def make_learner(policy, **settings):
@@ -104,7 +105,7 @@ def test_gradient_equals_a_naive_padded_one_under_any_split(tmp_path, architectu
 
 @pytest.mark.parametrize("aggregation", ["token-mean", "sequence-mean", "constant"])
 def test_loss_options_with_clipping_kl_and_temperature(llama, monkeypatch, aggregation):
-    monkeypatch.setitem(micro_batch._CHUNK_LOGITS, "cpu", 430 * 37)
+    monkeypatch.setitem(micro_batch.CHUNK_LOGITS, "cpu", 430 * 37)
     examples, loss = make_examples(), {"aggregation": aggregation, "kl": 0.3}
     settings = {"sampling": {"temperature": 0.8}, "compute": {"micro_batch_tokens": 300}}
     once = load_policy(llama)
@@ -155,6 +156,25 @@ def test_learner_scores_tokens_as_they_were_sampled(llama):
     assert make_learner(load_policy(llama))[0].reinforce(examples, 0).logprob_gap > 0.05
 
 
+@pytest.mark.parametrize("cap", [0, 2])
+def test_tokens_are_weighted_by_their_truncated_importance(llama, cap):
+    plain, example = load_plain(llama), Example([5, 6], [7, 8, 9], 1.0)
+    [logprobs] = padded_logprobs(plain, [example], 1.0)
+    ratios = torch.tensor([0.25, 1.5, 8.0])
+    learner, _, gradients = make_learner(load_policy(llama), loss={"importance_cap": cap})
+    update = learner.reinforce([replace(example, sampler_logprobs=(logprobs - ratios.log()).tolist())], lr=1e-3)
+    (-logprobs * (ratios.clamp(max=cap) if cap else 1)).mean().backward()
+    assert relative_error(gradients[0], torch.cat([one.grad.flatten() for one in plain.parameters()])) < 1e-4
+    assert update.logprob_gap == pytest.approx(float(ratios.log().abs().mean()), rel=1e-4)
+
+
+def test_ranks_get_equal_shares_of_the_tokens_to_compute():
+    long_prompt = [[7] * 1000 + [first] * 100 for first in range(10)]
+    short_prompts = [[8, first] + [5] * 198 for first in range(10)]
+    assert split_evenly(long_prompt + short_prompts, 2) == [list(range(10)), list(range(10, 20))]
+    assert sorted(map(len, split_evenly([[5, 6]], 3))) == [0, 0, 1]
+
+
 def test_one_pass_reads_the_prompt_once_and_skips_groups_without_signal(llama):
     policy, widths = load_policy(llama), []
     policy.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: widths.append(inputs[0].numel()))
@@ -165,7 +185,7 @@ def test_one_pass_reads_the_prompt_once_and_skips_groups_without_signal(llama):
 
 
 def test_logits_are_held_a_chunk_at_a_time(llama, monkeypatch):
-    monkeypatch.setitem(micro_batch._CHUNK_LOGITS, "cpu", 430 * 16)
+    monkeypatch.setitem(micro_batch.CHUNK_LOGITS, "cpu", 430 * 16)
     policy, sizes = load_policy(llama), []
     policy.model.get_output_embeddings().register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))
     make_learner(policy)[0].reinforce(make_examples(), lr=1e-3)
@@ -196,7 +216,7 @@ def test_updates_too_small_for_bf16_add_up_and_are_saved(llama, tmp_path):
     learner = make_learner(policy)[0]
     for _ in range(10):
         learner.reinforce([Example([5, 6], [7, 8], 1.0)], lr=1e-6)
-    policy.save(tmp_path, {EOS})
+    model_writer(policy, {EOS})(tmp_path)
     moved = (load_plain(tmp_path).model.norm.weight - 1).abs()
     assert float(moved.detach().median()) == pytest.approx(1e-5, rel=0.1)
     assert policy.model.dtype == torch.bfloat16

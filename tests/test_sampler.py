@@ -11,6 +11,7 @@ from selfcast import SelfcastError, parse_forecast
 from selfcast.method.forecast import CLOSING, forecast_schema, longest_ending
 from selfcast.models.description import TUNED_ARCHITECTURES
 from selfcast.models.distribution import Distribution
+from selfcast.models.saving import model_writer
 from selfcast.sampling import tuned
 from selfcast.sampling.drawing import draw
 from selfcast.sampling.embedded import EmbeddedSampler
@@ -74,7 +75,7 @@ def test_bf16_stays_close_and_follows_new_weights(tmp_path):
     assert_plain_logprobs(folder, requests, before, tolerance=0.03)
     policy.masters["lm_head.weight"].mul_(-3)
     policy.refresh()
-    policy.save(tmp_path / "changed", {EOS})
+    model_writer(policy, {EOS})(tmp_path / "changed")
     assert_plain_logprobs(tmp_path / "changed", requests, sampler.generate(requests, Distribution()), tolerance=0.1)
 
 

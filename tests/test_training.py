@@ -12,7 +12,6 @@ import selfcast
 from selfcast import SelfcastError
 from selfcast.config.presets import METHODS
 from selfcast.learning.learner import Learner
-from selfcast.runs import checkpoints
 from selfcast.runs.folder import RunFolder
 
 SHORT_FORECASTS = {"samples": 2, "max_notions": 1, "reasoning_tokens": 2}
@@ -128,21 +127,31 @@ def test_a_finished_run_is_left_alone_and_more_steps_extend_it(settings):
         selfcast.train(settings, reward=coin)
 
 
-def test_a_failed_or_damaged_checkpoint_leaves_the_one_before(settings, monkeypatch, caplog):
+@pytest.mark.parametrize("damage", ["flipped bit", "cut short", "missing", "no checksums"])
+def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_resumes(settings, caplog, damage):
     settings |= {"checkpoint": {"every": 1}}
-    folder = selfcast.train(settings, reward=coin).folder / "checkpoints"
+    unbroken = selfcast.train(settings, reward=coin)
+    weights, folder = (unbroken.model / "model.safetensors").read_bytes(), unbroken.folder / "checkpoints"
+    shard = next(folder.glob("step-000002/shards/*"))
+    content = shard.read_bytes()
+    {
+        "flipped bit": lambda: shard.write_bytes(content[:-99] + bytes([content[-99] ^ 1]) + content[-98:]),
+        "cut short": lambda: shard.write_bytes(content[:-99]),
+        "missing": shard.unlink,
+        "no checksums": (folder / "step-000002/checksums.json").unlink,
+    }[damage]()
+    steps = []
+    selfcast.train(settings, reward=coin, on_step=lambda metrics: steps.append(metrics["step"]))
+    assert steps == [2] and "step-000002 is damaged" in caplog.text
+    assert sorted(path.name for path in folder.iterdir()) == ["damaged-step-000002", "step-000001", "step-000002"]
+    assert (unbroken.model / "model.safetensors").read_bytes() == weights
 
-    def fill_the_disk(tensors, path, metadata):
-        path.write_bytes(b"half")
-        raise OSError(28, "No space left on device")
 
-    with monkeypatch.context() as patch, pytest.raises(SelfcastError, match="No space left"):
-        patch.setattr(checkpoints, "save_file", fill_the_disk)
-        selfcast.train(settings | {"steps": 3}, reward=coin)
-    assert sorted(path.name for path in folder.iterdir()) == ["step-000001.safetensors", "step-000002.safetensors"]
-    (folder / "step-000002.safetensors").write_bytes(b"damaged")
-    assert [line["step"] for line in selfcast.train(settings | {"steps": 3}, reward=coin).metrics] == [0, 1, 2, 3]
-    assert "is damaged" in caplog.text
+def test_a_users_files_in_final_outlast_an_extension(settings):
+    notes = selfcast.train(settings, reward=coin).model / "README.md"
+    notes.write_text("mine")
+    selfcast.train(settings | {"steps": 3}, reward=coin)
+    assert notes.read_text() == "mine"
 
 
 def test_another_run_in_the_same_folder_is_refused(settings):

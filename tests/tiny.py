@@ -60,8 +60,8 @@ def make_model(folder, architecture="llama", *, chat=True, ends=(EOS, TURN_END),
     return str(folder)
 
 
-def load_policy(folder, dtype=torch.float32, device=CPU):
-    return Policy(describe_model(str(folder)), device, dtype)
+def load_policy(folder, dtype=torch.float32, device=CPU, **options):
+    return Policy(describe_model(str(folder)), device, dtype, **options)
 
 
 def load_plain(folder):

@@ -2,10 +2,9 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import FrameType
 
 
 class Interrupted(KeyboardInterrupt):
@@ -24,16 +23,25 @@ _state = _State()
 
 
 @contextmanager
-def deferred_signals() -> Iterator[None]:
-    """Within this block a signal waits for `interruptible` or `check`. Python gives signals to the main thread only."""
+def handling_signals(handle: Callable[[int], None]) -> Iterator[None]:
+    """Python gives signals to the main thread only."""
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, _receive) for number in numbers}
+    before = {number: signal.signal(number, lambda number, _: handle(number)) for number in numbers}
     try:
         yield
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-        _state.received = None
+
+
+@contextmanager
+def deferred_signals() -> Iterator[None]:
+    """Within this block a signal waits for `interruptible` or `check`."""
+    try:
+        with handling_signals(_receive):
+            yield
+    finally:
+        _state.received, _state.at_once = None, False
 
 
 @contextmanager
@@ -52,7 +60,7 @@ def check() -> None:
         raise Interrupted(_state.received)
 
 
-def _receive(number: int, _frame: FrameType | None) -> None:
+def _receive(number: int) -> None:
     # A launcher passes on a signal that its ranks may have had already, and the second must not break the saving.
     first, _state.received = not _state.received, _state.received or number
     if first and _state.at_once:

@@ -3,6 +3,8 @@
 import io
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -12,12 +14,16 @@ from typer import Argument, Option
 from selfcast.cli import inference_commands, report_command
 from selfcast.cli.options import AnswerColumn, AsJson, Assignments, DecimalComma, GraderName, ProblemColumn, as_settings
 from selfcast.errors import SelfcastError
+from selfcast.interruption import Interrupted
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 data_app = typer.Typer(no_args_is_help=True, help="Work with data sets.")
 app.add_typer(inference_commands.commands)
 app.add_typer(report_command.commands)
 app.add_typer(data_app, name="data")
+
+
+Processes = Annotated[int, Option("--nproc", min=1, help="Processes on this machine: one for each GPU.")]
 
 
 @app.callback()
@@ -43,19 +49,23 @@ def train(
     answer_column: AnswerColumn = None,
     decimal_comma: DecimalComma = None,
     assignments: Assignments = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Print the resolved config and both prompts.")] = False,
+    nproc: Processes = 1,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the config, the prompts and the memory needed.")] = False,
+    gpu_memory: Annotated[float | None, Option(min=1, help="With --dry-run: plan for GPUs of so many GB.")] = None,
 ) -> None:
     """Train a model, or resume a run."""
-    settings = as_settings(assignments, locals(), "config", "dry_run")
+    settings = as_settings(assignments, locals(), "config", "nproc", "dry_run", "gpu_memory")
     from selfcast.cli.training_display import show_training
     from selfcast.config.loading import load_config
     from selfcast.training import api
 
     resolved = load_config(config or {}, settings)
     if dry_run:
-        print(api.dry_run(resolved))
+        print(api.dry_run(resolved, nproc, gpu_memory))
+    elif gpu_memory:
+        raise SelfcastError("--gpu-memory is for --dry-run")
     else:
-        show_training(resolved)
+        _run(partial(show_training, resolved), nproc)
 
 
 @app.command("eval")
@@ -154,6 +164,19 @@ def check(
     show(result, as_json, check_text)
     if not result["problems"]:
         raise SelfcastError(f"{data} has no usable rows")
+
+
+def _run(work: Callable[[], None], processes: int) -> None:
+    try:
+        if processes == 1:
+            work()
+        else:
+            from selfcast.distributed.spawning import run_processes
+
+            run_processes(work, processes)
+    except Interrupted as interruption:
+        print("Stopped. The same command resumes.", file=sys.stderr)
+        raise typer.Exit(interruption.exit_status) from None
 
 
 def main() -> None:

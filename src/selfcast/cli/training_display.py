@@ -1,5 +1,6 @@
 """What `selfcast train` shows: a line per step with the time left, then the result."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -7,11 +8,16 @@ from statistics import fmean
 
 from selfcast.cli.console import output, progress_bar
 from selfcast.config.schema import Config
+from selfcast.distributed.environment import process_index
 from selfcast.runs.folder import Metrics
 from selfcast.training.api import TrainResult, train
 
 
 def show_training(config: Config) -> None:
+    if process_index():  # the leader speaks for all ranks
+        logging.getLogger("selfcast").setLevel(logging.ERROR)
+        train(config)
+        return
     step_ends: deque[float] = deque(maxlen=20)
     with progress_bar() as bar:
         task = bar.add_task("starting", total=config.steps)

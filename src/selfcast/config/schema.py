@@ -186,6 +186,17 @@ class LossConfig(Section):
     """Optimiser updates on each batch."""
     kl: NonNegativeFloat = 0.0
     """Weight of a KL term against the starting model."""
+    importance_cap: NonNegativeFloat = 2.0
+    """Each token is weighted by the learner's probability over the sampler's, up to this. 0 is off."""
+
+
+class LoraConfig(Section):
+    rank: NonNegativeInt = 0
+    """Train adapters of this rank in place of the weights; 16 is usual, with ten times the `lr`. 0 is off."""
+    alpha: PositiveInt = 32
+    """An adapter's output is scaled by `alpha / rank`."""
+    targets: list[str] = []
+    """The ends of the names of the layers to adapt, such as `["q_proj", "v_proj"]`. Empty: all linear ones inside."""
 
 
 class OptimizerConfig(Section):
@@ -230,6 +241,10 @@ class ComputeConfig(Section):
     """The most tokens in a backward pass; it changes memory, not the gradient. Unset: what fits in memory."""
     cache_tokens: PositiveInt | None = None
     """Tokens in the sampler's key-value cache. Unset: what fits in memory."""
+    reshard: bool | None = None
+    """On several ranks, gather a layer only while it runs: less memory, more traffic. Unset: if the model is large."""
+    timeout_seconds: PositiveFloat = 1800.0
+    """How long a rank waits for a silent one before it stops the run."""
 
 
 class Config(Section):
@@ -264,6 +279,7 @@ class Config(Section):
     cloning: CloningConfig = CloningConfig()
     dynamic_sampling: DynamicSamplingConfig = DynamicSamplingConfig()
     loss: LossConfig = LossConfig()
+    lora: LoraConfig = LoraConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()

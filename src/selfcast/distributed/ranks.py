@@ -12,7 +12,8 @@ import torch.distributed as dist
 from selfcast.errors import SelfcastError
 from selfcast.interruption import Interrupted
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 group: dist.ProcessGroup | None = None  # for Python objects; set while this process is one of several
 

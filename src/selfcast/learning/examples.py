@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import torch
+from torch import Tensor
+
 from selfcast.models.distribution import Allowed
 
 
@@ -20,6 +23,11 @@ class Example:
     def scored(self) -> list[int]:
         """The positions in the response that carry loss."""
         return [position for position in range(len(self.response)) if position not in self.inserted]
+
+    @cached_property
+    def sampled(self) -> Tensor | None:
+        """The sampler's log-probabilities of those."""
+        return torch.tensor([self.sampler_logprobs[at] for at in self.scored]) if self.sampler_logprobs else None
 
     @cached_property
     def inputs(self) -> tuple[int, ...]:

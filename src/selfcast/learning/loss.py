@@ -16,6 +16,11 @@ def token_weights(lengths: Sequence[int], aggregation: str, max_length: int) -> 
     return [1 / denominator for _ in lengths]
 
 
+def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
+    """Truncated importance sampling: the sampler rounds otherwise than the learner, so its tokens are off-policy."""
+    return (old_logprobs - sampler_logprobs).exp().clamp(max=cap)
+
+
 def token_losses(
     logprobs: Tensor, old_logprobs: Tensor, reference_logprobs: Tensor | None, advantages: Tensor, config: LossConfig
 ) -> Tensor:

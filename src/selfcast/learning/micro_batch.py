@@ -12,12 +12,14 @@ from selfcast.learning.examples import Example
 from selfcast.learning.recomputation import recomputation
 from selfcast.learning.token_logprobs import token_logprobs
 from selfcast.models.distribution import Allowed, Distribution
+from selfcast.models.hardware import working_memory
+from selfcast.models.patching import replaced_forwards
 from selfcast.models.policy import Policy
 from selfcast.models.prefix_tree import PrefixTree, split_by_tokens
 from selfcast.models.tree_attention import tree_attention, tree_hidden_states
 
-_CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
-_BEST_SIZE = {"cpu": 1024, "cuda": 32768}  # in tokens: larger is no faster on CPU; CUDA's is an estimate
+CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
+BEST_SIZE = {"cpu": 1024, "cuda": 32768}  # in tokens: larger is no faster on CPU; CUDA's is an estimate
 
 # (indices of scored tokens, their log-probabilities) -> their summed loss
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -86,8 +88,10 @@ class MicroBatch:
     def _features(self, model: PreTrainedModel) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """A vector for each row, and the function that turns such vectors into logits."""
         if self._tree:
-            attend = tree_attention(self._tree, self._policy)
-            return tree_hidden_states(model, self._tree, attend)[self._nodes], model.get_output_embeddings()
+            tree, attend = self._tree, tree_attention(self._tree, self._policy)
+            # As a call of the whole model, since that is where FSDP's hooks are.
+            with replaced_forwards({model: lambda: tree_hidden_states(model, tree, attend)[self._nodes]}):
+                return model(), model.get_output_embeddings()
         padded = [
             example.inputs + example.inputs[-1:] * (self._width - len(example.inputs)) for example in self._examples
         ]
@@ -97,7 +101,7 @@ class MicroBatch:
 
     def _chunks(self) -> Iterator[_Chunk]:
         vocabulary = self._policy.vocabulary
-        size = max(1, _CHUNK_LOGITS[self._device.type] // vocabulary)
+        size = max(1, CHUNK_LOGITS[self._device.type] // vocabulary)
         for start in range(0, len(self._nodes), size):
             rows = slice(start, start + size)
             targets = ((self._target_rows >= start) & (self._target_rows < rows.stop)).nonzero().squeeze(1)
@@ -107,9 +111,16 @@ class MicroBatch:
             yield _Chunk(rows, self._allowed[rows], targets.to(self._device), choices, inverse.to(self._device))
 
 
+def tokens_that_fit(policy: Policy) -> int:
+    per_token = policy.geometry.activation_bytes(policy.dtype)
+    if not policy.tuned:  # it recomputes nothing, and holds all logits
+        per_token = 2 * per_token + 4 * policy.vocabulary * policy.dtype.itemsize
+    return max(1, working_memory(policy.device) // per_token)
+
+
 def split_examples(examples: Sequence[Example], policy: Policy, token_limit: int) -> list[list[int]]:
     """Split examples, by index, into micro-batches of at most `token_limit` tokens, or of one longer example."""
-    budget = min(token_limit, _BEST_SIZE[policy.device.type])
+    budget = min(token_limit, BEST_SIZE[policy.device.type])
     if policy.tuned:
         return split_by_tokens([example.inputs for example in examples], budget, token_limit)
     batches: list[list[int]] = []

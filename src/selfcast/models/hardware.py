@@ -6,18 +6,24 @@ import platform
 
 import torch
 
+from selfcast.distributed.environment import local_count, local_index
 from selfcast.errors import SelfcastError
 
-_CPU_WORKING_MEMORY = 3 << 30
+CPU_WORKING_MEMORY = 3 << 30
+GPU_WORKING_SHARE = 0.7  # of what is free
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4  # from malloc.h
 
 
 def pick_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise SelfcastError(f"compute.device is {name}, but PyTorch sees {torch.cuda.device_count()} CUDA devices")
+    device, found = torch.device(name), torch.cuda.device_count()
+    if device.type == "cuda" and (device.index or 0) >= found:
+        raise SelfcastError(f"compute.device is {name}, but PyTorch sees {found} CUDA devices")
+    if device.type == "cuda" and local_count() > 1:
+        if device.index is not None or local_count() > found:
+            raise SelfcastError(f"{local_count()} processes need a GPU each; compute.device is {name}, of {found} here")
+        return torch.device("cuda", local_index())
     return device
 
 
@@ -48,9 +54,23 @@ def working_memory(device: torch.device) -> int:
     On CPU it is fixed, so that a resumed run splits its work in the same way and rounds alike.
     """
     if device.type == "cpu":
-        return _CPU_WORKING_MEMORY
+        return CPU_WORKING_MEMORY
     torch.cuda.empty_cache()  # the cache is one block, which the other phase's leftover pieces cannot supply
-    return int(0.7 * torch.cuda.mem_get_info(device)[0])
+    return int(GPU_WORKING_SHARE * torch.cuda.mem_get_info(device)[0])
+
+
+def device_memory(device: torch.device, processes: int) -> int:
+    """In bytes, for one of so many processes on this machine."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // processes
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On CPU, PyTorch has no exception of its own for it."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        words in str(error) for words in ("can't allocate memory", "std::bad_alloc")
+    )
 
 
 def has_native_bf16(device: torch.device) -> bool:

@@ -2,20 +2,22 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator, Set
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import AttentionInterface, PreTrainedModel
 
-from selfcast.errors import SelfcastError, explained
+from selfcast.config.schema import LoraConfig
 from selfcast.models.description import ModelDescription, why_not_tuned
+from selfcast.models.distribution import fp32_blocks
 from selfcast.models.flash import has_flash
 from selfcast.models.geometry import Geometry
 from selfcast.models.hardware import set_up
-from selfcast.models.rms_norm import replace_rms_norms
+from selfcast.models.loading import load_model
+from selfcast.models.lora import Adapters
 
 log = logging.getLogger(__name__)
 
@@ -40,68 +42,96 @@ def hidden_states(model: PreTrainedModel, tokens: Tensor, positions: Tensor, att
 
 
 class Policy:
+    """The whole model on one device. Where ranks share it, all must make the same calls: see ShardedPolicy."""
+
+    lockstep = False  # whether every pass waits for the other ranks
+    model: PreTrainedModel  # runs without a gradient, after `gather`
+    trained_model: PreTrainedModel  # its backward passes add to the masters' `grad`
+    parameters: dict[str, nn.Parameter]  # of `model`
+    masters: dict[str, Tensor]  # the weights that are trained
+
     def __init__(
-        self, description: ModelDescription, device: torch.device, dtype: torch.dtype, trainable: bool = True
+        self,
+        description: ModelDescription,
+        device: torch.device,
+        dtype: torch.dtype,
+        trainable: bool = True,
+        lora: LoraConfig | None = None,
+        seed: int = 0,
     ) -> None:
         self.description, self.device, self.dtype = description, device, dtype
         reason = why_not_tuned(description.config)
         if reason:
             log.warning(f"{description.name} runs on the general path, which is slower, because {reason}.")
-        self.tuned = reason is None
-        self.model = _load_weights(description, self.tuned, torch.float32 if trainable else dtype).to(device)
-        self.model.generation_config = GenerationConfig()  # the checkpoint's sampling settings must not leak in
-        self.vocabulary = len(self.model.get_output_embeddings().weight)
+        self.tuned, adapted = reason is None, bool(lora and lora.rank)
+        model = self._load(torch.float32 if trainable and not adapted else dtype).requires_grad_(trainable)
+        self.adapters = Adapters(model, lora, seed) if lora and adapted else None
+        self.vocabulary = len(model.get_output_embeddings().weight)
         self.geometry = Geometry.of(description.config)
         self.flash = self.tuned and has_flash(device, dtype, self.geometry.head_size)
-        if self.tuned:
-            replace_rms_norms(self.model)
-            self.model.get_input_embeddings().sparse = device.type == "cpu"  # saves a vocabulary-sized gradient
-        self.parameters: dict[str, nn.Parameter] = dict(self.model.named_parameters())
-        self.masters = {name: parameter.data for name, parameter in self.parameters.items()}
-        for name, parameter in self.parameters.items():  # not model.to(): rotary frequencies have to stay fp32
-            parameter.data = self.masters[name].to(dtype)
         self.version = 0  # rises whenever the weights change
+        self._place(model)
         set_up(device)
+
+    def gather(self) -> None:
+        """Make `model` whole on this rank, until `release` or the next pass of `trained_model`."""
+
+    def release(self) -> None:
+        """Give back what `gather` took, if memory is short."""
+
+    def before_backward(self, last: bool) -> None:
+        """After the `last` pass of an update, the masters have the gradient of all ranks."""
 
     @torch.no_grad()
     def refresh(self) -> None:
         """Bring the compute copy up to date with the master weights."""
         self.version += 1
         if self.dtype != torch.float32:  # in fp32 they are the same memory
-            torch._foreach_copy_(list(self.parameters.values()), list(self.masters.values()))
+            torch._foreach_copy_([self.parameters[name] for name in self.masters], list(self.masters.values()))
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The whole model in compute precision, for another engine. Every rank must take all, one at a time."""
-        return ((name, parameter.detach()) for name, parameter in self.parameters.items())
+    def whole(self, name: str, dtype: torch.dtype) -> Tensor:
+        source = self.parameters[name] if dtype == self.dtype else self.masters.get(name, self.parameters[name])
+        return source.detach().to(dtype)
+
+    def weights(self, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
+        """The plain model's parameters, one at a time, with LoRA merged in. By default in compute precision."""
+        dtype, adapters = dtype or self.dtype, self.adapters
+        for name in self.parameters:
+            if adapters and name.endswith(".base_layer.weight"):
+                layer = name.removesuffix(".base_layer.weight")
+                yield f"{layer}.weight", adapters.merged(layer, partial(self.whole, dtype=torch.float32)).to(dtype)
+            elif plain := adapters.plain_name(name) if adapters else name:
+                yield plain, self.whole(name, dtype)
 
     def frozen_copy(self) -> PreTrainedModel:
-        return copy.deepcopy(self.model).requires_grad_(False)
+        """The model as it is now. What is not trained is not copied."""
+        shared = {id(parameter): parameter for name, parameter in self.parameters.items() if name not in self.masters}
+        return copy.deepcopy(self.model, shared).requires_grad_(False)
 
-    def save(self, folder: Path, end_tokens: Set[int]) -> None:
-        """Write the master weights, since bf16 would round small updates away."""
-        compute = {name: parameter.data for name, parameter in self.parameters.items()}
-        try:
-            for name, parameter in self.parameters.items():
-                parameter.data = self.masters[name]
-            self.model.save_pretrained(folder)
-        finally:
-            for name, parameter in self.parameters.items():
-                parameter.data = compute[name]
-        generation_config = copy.deepcopy(self.description.generation_config)
-        generation_config.eos_token_id = sorted(end_tokens)  # so that it stops where it was trained to
-        generation_config.to_json_file(folder / "generation_config.json")
-        self.description.tokenizer.save_pretrained(folder)
+    def _load(self, dtype: torch.dtype) -> PreTrainedModel:
+        return load_model(self.description, dtype)
+
+    def _place(self, model: PreTrainedModel) -> None:
+        self.model = self.trained_model = model.to(self.device)
+        if self.tuned:
+            model.get_input_embeddings().sparse = self.device.type == "cpu"  # saves a vocabulary-sized gradient
+        self.parameters = dict(model.named_parameters())
+        self.masters = {name: parameter.data for name, parameter in self.parameters.items() if parameter.requires_grad}
+        for parameter in self.parameters.values():  # not model.to(): rotary frequencies have to stay fp32
+            parameter.data = parameter.data.to(self.dtype)
+        for name, master in self.masters.items():
+            master.grad = torch.zeros_like(master)
+            self.parameters[name].register_post_accumulate_grad_hook(partial(_move_gradient, master.grad))
 
 
-def _load_weights(description: ModelDescription, tuned: bool, dtype: torch.dtype) -> PreTrainedModel:
-    with explained(f"cannot load the weights of {description.name}", Exception):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            description.name,
-            dtype=dtype,
-            attn_implementation="selfcast" if tuned else None,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-    if missing := sorted(report["missing_keys"]):
-        raise SelfcastError(f"{description.name} lacks {len(missing)} of its weights, such as {missing[0]}")
-    return model.eval()  # dropout would make the learner score another policy than the one that sampled
+def _move_gradient(total: Tensor, parameter: Tensor) -> None:
+    """Accumulate in fp32: a bf16 sum would depend on the micro-batch split."""
+    assert parameter.grad is not None
+    if parameter.grad.is_sparse:
+        total.add_(parameter.grad.float())
+    elif total.is_cpu and total.ndim > 1:  # there, adding across precisions would make a whole converted copy
+        for rows, block in fp32_blocks(parameter.grad):
+            total[rows].add_(block)
+    else:
+        total.add_(parameter.grad)
+    parameter.grad = None

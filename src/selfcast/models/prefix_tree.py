@@ -27,16 +27,13 @@ class PrefixTree:
         tokens, positions, ends = (np.empty(capacity, np.int64) for _ in range(3))
         path, size = np.empty(0, np.int64), 0
         paths = [path] * len(sequences)
-        previous: Sequence[int] = ()
-        for index in sorted(range(len(sequences)), key=lambda index: tuple(sequences[index])):
+        for index, shared in zip(*_depth_first(sequences), strict=True):
             sequence = sequences[index]
-            shared = shared_length(previous, sequence)
             added = np.arange(size, size + len(sequence) - shared)
             tokens[added], positions[added] = sequence[shared:], np.arange(shared, len(sequence))
             size += len(added)
             paths[index] = path = np.concatenate([path[:shared], added])
             ends[path] = size
-            previous = sequence
         return cls(tokens[:size], positions[:size], ends[:size], paths)
 
 
@@ -51,10 +48,8 @@ def split_by_tokens(sequences: Sequence[Sequence[int]], size: int, limit: int) -
     A tree grows on towards `limit` while a split would repeat much, as within a group that has a long prompt. Only a
     lone sequence can exceed `limit`.
     """
-    order = sorted(range(len(sequences)), key=lambda index: tuple(sequences[index]))
-    ordered = [sequences[index] for index in order]
-    shared = [shared_length(last, this) for last, this in zip([(), *ordered], ordered, strict=False)]
-    left = sum(map(len, ordered)) - sum(shared)
+    order, shared = _depth_first(sequences)
+    left = sum(map(len, sequences)) - sum(shared)
     batches: list[list[int]] = []
     nodes = 0
     for index, repeated in zip(order, shared, strict=True):
@@ -66,3 +61,21 @@ def split_by_tokens(sequences: Sequence[Sequence[int]], size: int, limit: int) -
         batches[-1].append(index)
         nodes, left = nodes + added, left - added
     return batches
+
+
+def split_evenly(sequences: Sequence[Sequence[int]], parts: int) -> list[list[int]]:
+    """Split sequences, by index, into so many trees of about equal size. Some may be empty."""
+    if parts == 1:
+        return [list(range(len(sequences)))]
+    order, shared = _depth_first(sequences)
+    added = np.array([len(sequences[index]) for index in order]) - shared
+    middles = (added.cumsum() - added / 2) / added.sum()
+    part_of = np.minimum(middles * parts, parts - 1).astype(int)
+    return [[order[at] for at in np.flatnonzero(part_of == part)] for part in range(parts)]
+
+
+def _depth_first(sequences: Sequence[Sequence[int]]) -> tuple[list[int], list[int]]:
+    """The sequences' indices in a tree's order, and how many tokens each shares with the one before."""
+    order = sorted(range(len(sequences)), key=lambda index: tuple(sequences[index]))
+    ordered = [sequences[index] for index in order]
+    return order, [shared_length(last, this) for last, this in zip([(), *ordered], ordered, strict=False)]

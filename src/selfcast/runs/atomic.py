@@ -35,6 +35,14 @@ def write_text(target: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
+def keep_others(old: Path, new: Path) -> None:
+    """Copy what only the old folder has, such as a user's notes, into the one that replaces it."""
+    for path in old.glob("*"):
+        if not (new / path.name).exists():
+            copy = shutil.copytree if path.is_dir() else shutil.copy2
+            copy(path, new / path.name)
+
+
 def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)

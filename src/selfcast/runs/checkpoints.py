@@ -1,51 +1,159 @@
-"""Checkpoints: one safetensors file each, so that loading one runs no code."""
+"""Checkpoints: a folder each, which every rank writes its shards into and any number of ranks can read.
+
+All of it is safetensors and JSON, so that loading one runs no code. torch's own format has a pickle.
+"""
 
 import json
 import logging
-from collections.abc import Mapping
+import warnings
+import zlib
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+import torch.distributed.checkpoint as dcp
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
 from torch import Tensor
 
-from selfcast.errors import SelfcastError
+from selfcast.distributed import ranks
+from selfcast.errors import SelfcastError, explained
 from selfcast.runs.atomic import atomically, remove
 
 log = logging.getLogger(__name__)
 
+_FILE_BYTES = 1 << 27  # for each rank; the writer holds two copies of a file in memory
+_PROGRESS, _ARRAYS, _SHARDS, _CHECKSUMS = "progress.json", "arrays.safetensors", "shards", "checksums.json"
+
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """What is the same on all ranks."""
+
     progress: Mapping[str, Any]
-    tensors: Mapping[str, Tensor]
+    arrays: dict[str, NDArray[Any]]
 
 
-def save_checkpoint(folder: Path, step: int, checkpoint: Checkpoint, keep: int) -> None:
-    path = folder / f"step-{step:06d}.safetensors"
-    with atomically(path) as partial:
-        tensors = {name: tensor.contiguous() for name, tensor in checkpoint.tensors.items()}
-        save_file(tensors, partial, {"progress": json.dumps(checkpoint.progress)})
-    saved = _saved(folder)
-    for old in [*saved[: saved.index(path) + 1][:-keep], *folder.glob(".*.partial")]:
-        remove(old)
+def save_checkpoint(folder: Path, step: int, checkpoint: Checkpoint, state: dict[str, Tensor], keep: int) -> None:
+    path = folder / f"step-{step:06d}"
+    ends = accumulate(tensor.numel() * tensor.element_size() // ranks.count() for tensor in state.values())
+    files = {name: 1 + end // _FILE_BYTES for name, end in zip(state, ends, strict=True)}
+
+    def begin() -> Path:
+        for left_over in folder.glob(".step-*"):
+            remove(left_over)
+        partial = stack.enter_context(atomically(path))
+        partial.mkdir()
+        with explained(f"cannot write {path}", OSError, SafetensorError):
+            (partial / _PROGRESS).write_text(json.dumps(checkpoint.progress), encoding="utf-8")
+            save_file(checkpoint.arrays, partial / _ARRAYS)
+        return partial
+
+    def finish() -> None:
+        with explained(f"cannot write {path}", OSError):
+            (partial / _CHECKSUMS).write_text(json.dumps(checksums, indent=0), encoding="utf-8")
+            stack.close()
+            saved = _saved(folder)
+            for old in saved[: saved.index(path) + 1][:-keep]:
+                remove(old.rename(old.with_name(f".{old.name}")))  # so that half of one is never taken for a checkpoint
+
+    with ExitStack() as stack:
+        partial = ranks.lead(begin)
+        require_shared(partial)
+        writer = dcp.HuggingFaceStorageWriter(str(partial / _SHARDS), files, save_distributed=True)
+        _on_all_ranks(f"cannot write {path}", dcp.save, state, storage_writer=writer)
+        checksums = _checksums(partial)
+        ranks.lead(finish)
 
 
-def load_newest_checkpoint(folder: Path) -> Checkpoint | None:
-    saved = _saved(folder)
+def newest_checkpoint(folder: Path) -> Path | None:
+    """The newest that is whole. Damaged ones after it are set aside, as the run is about to write their steps anew."""
+    saved = ranks.lead(lambda: _saved(folder))
+    if saved:
+        require_shared(saved[-1])
+    damaged: list[Path] = []
     for path in reversed(saved):
-        try:
-            with safe_open(path, "pt") as file:
-                names = file.keys()
-                return Checkpoint(json.loads(file.metadata()["progress"]), {key: file.get_tensor(key) for key in names})
-        except (SafetensorError, OSError, ValueError) as error:
-            log.warning(f"The checkpoint {path} is damaged ({error}).")
+        if not (damage := _damage(path)):
+            ranks.lead(lambda: _set_aside(damaged))
+            return path
+        log.warning(f"The checkpoint {path} is damaged: {damage}.")
+        damaged.append(path)
     if saved:
         raise SelfcastError(f"no checkpoint in {folder} can be read: remove them to train from the start")
     return None
 
 
+def load_checkpoint(path: Path) -> Checkpoint:
+    with explained(f"cannot read {path}", OSError, ValueError, SafetensorError):
+        return Checkpoint(json.loads((path / _PROGRESS).read_text(encoding="utf-8")), load_file(path / _ARRAYS))
+
+
+def load_state(path: Path, state: dict[str, Tensor], model: str) -> None:
+    """Fill the tensors of `state`, however they are sharded."""
+    reader = dcp.HuggingFaceStorageReader(str(path / _SHARDS))
+    saved: dict[str, Any] = reader.read_metadata().state_dict_metadata
+    if {name: one.size for name, one in saved.items()} != {name: tensor.shape for name, tensor in state.items()}:
+        raise SelfcastError(f"the checkpoint does not fit {model}, which has changed since")
+    _on_all_ranks(f"cannot read {path}", dcp.load, state, storage_reader=reader)
+
+
+def require_shared(path: Path) -> None:
+    """`path` exists for the leader."""
+    if not all(ranks.gather(path.exists)):
+        raise SelfcastError(f"not every rank can see {path}: --out must be on a file system that all machines share")
+
+
+def _on_all_ranks(context: str, transfer: Callable[..., Any], state: dict[str, Tensor], **storage: Any) -> None:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            transfer(state, process_group=ranks.group, no_dist=ranks.group is None, **storage)
+    except dcp.CheckpointException as failure:
+        with explained(context, Exception):
+            raise next(iter(failure.failures.values()))[0] from failure
+
+
+def _damage(path: Path) -> str | None:
+    def recorded() -> dict[str, int]:
+        with explained(f"cannot read its {_CHECKSUMS}", OSError, ValueError, TypeError):
+            return dict(json.loads((path / _CHECKSUMS).read_text(encoding="utf-8")))
+
+    try:
+        expected, found = ranks.lead(recorded), _checksums(path)
+    except SelfcastError as error:
+        return str(error)
+    changed = sorted(name for name in expected | found if expected.get(name) != found.get(name))
+    return f"{changed[0]} {'has changed' if changed[0] in found else 'is missing'}" if changed else None
+
+
+def _checksums(path: Path) -> dict[str, int]:
+    def checksum(name: str) -> int:
+        value = 0
+        with explained(f"cannot read {path / name}", OSError), (path / name).open("rb") as file:
+            while block := file.read(1 << 20):
+                value = zlib.crc32(block, value)
+        return value
+
+    def listing() -> list[str]:
+        files = (*path.glob(_PROGRESS), *path.glob(_ARRAYS), *path.glob(f"{_SHARDS}/*.safetensors"))
+        return sorted(file.relative_to(path).as_posix() for file in files)
+
+    names = ranks.lead(listing)
+    return dict(zip(names, ranks.spread(lambda own: list(map(checksum, own)), names, [1] * len(names)), strict=True))
+
+
+def _set_aside(paths: list[Path]) -> None:
+    for path in paths:
+        target = path.with_name(f"damaged-{path.name}")
+        with explained(f"cannot move {path}", OSError):
+            remove(target)
+            path.rename(target)
+
+
 def _saved(folder: Path) -> list[Path]:
-    return sorted(folder.glob("step-*.safetensors"), key=lambda path: (len(path.name), path.name))
+    saved = (path for path in folder.glob("step-*") if path.name.removeprefix("step-").isdecimal())
+    return sorted(saved, key=lambda path: (len(path.name), path.name))

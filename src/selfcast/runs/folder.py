@@ -23,6 +23,7 @@ _MAY_CHANGE: Any = {
     "eval": {"every", "data"},
     "checkpoint": True,
     "compute": True,
+    "sampler": True,
 }
 
 

@@ -18,6 +18,12 @@ class EmbeddedSampler:
     def __init__(self, policy: Policy, end_tokens: Set[int], cache_tokens: int | None = None) -> None:
         self._policy, self._end_tokens, self._cache_tokens = policy, end_tokens, cache_tokens
 
+    def sync(self) -> None:
+        self._policy.gather()
+
+    def release(self) -> None:
+        self._policy.release()
+
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request], distribution: Distribution) -> list[list[Completion]]:
         groups = [[self._draft(request, sample) for sample in range(request.samples)] for request in requests]

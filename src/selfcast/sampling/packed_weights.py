@@ -1,8 +1,9 @@
 """Weights laid out in advance for oneDNN's bf16 kernels, which otherwise repack them on every call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +21,7 @@ def packed_weights(policy: Policy) -> AbstractContextManager[None]:
     """Within this block a tuned model's linear layers run on a packed copy of their current weights."""
     forwards: dict[nn.Module, Callable[..., Tensor]] = {}
     if policy.device.type == "cpu" and policy.dtype == torch.bfloat16 and has_native_bf16(policy.device):
-        packed = {module: _pack(module) for module in policy.model.modules() if isinstance(module, nn.Linear)}
+        packed = {module: (_pack(weight), module.bias) for module, weight in _linear_layers(policy)}
         forwards = {linear: partial(_linear, weights) for linear, weights in packed.items()}
         if policy.model.config.hidden_act == "silu":
             for mlp in (layer.mlp for layer in policy.model.base_model.layers):
@@ -28,8 +29,18 @@ def packed_weights(policy: Policy) -> AbstractContextManager[None]:
     return replaced_forwards(forwards)
 
 
-def _pack(linear: nn.Linear) -> _Packed:
-    return torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), _TYPICAL_ROWS), linear.bias
+def _linear_layers(policy: Policy) -> Iterator[tuple[Any, Tensor]]:
+    """LoRA is merged into the copy, so it costs nothing per token."""
+    adapters = policy.adapters
+    for name, module in policy.model.named_modules():
+        if adapters and name in adapters.layers:
+            yield module, adapters.merged(name, policy.parameters.__getitem__)
+        elif isinstance(module, nn.Linear) and (not adapters or adapters.plain_name(f"{name}.") == f"{name}."):
+            yield module, module.weight
+
+
+def _pack(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
 
 
 def _linear(weights: _Packed, states: Tensor, activation: str = "none") -> Tensor:

@@ -36,6 +36,14 @@ class Completion:
 
 
 class Sampler(Protocol):
+    def sync(self) -> None:
+        """Take the policy's current weights. All ranks call this together, before `generate`."""
+        ...
+
+    def release(self) -> None:
+        """Give memory back until the next `sync`."""
+        ...
+
     def generate(self, requests: Sequence[Request], distribution: Distribution) -> list[list[Completion]]:
-        """Sample from the policy's current weights: for each request, in order, its completions."""
+        """For each request, in order, its completions."""
         ...

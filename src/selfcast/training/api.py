@@ -35,15 +35,17 @@ def train(
     from selfcast.training.launch import launch
 
     folder = RunFolder(setup.config.folder)
-    with folder.claimed():
-        folder.check_resumable(setup.config, setup.splits.fingerprints)
-        history = launch(setup, judge, folder, on_step or (lambda metrics: None))
-    return TrainResult(folder.path, folder.final, history)
+    return TrainResult(folder.path, folder.final, launch(setup, judge, on_step or (lambda metrics: None)))
 
 
-def dry_run(config: ConfigSource) -> str:
-    """The resolved config and both rendered prompts, without loading weights or writing anything."""
+def dry_run(config: ConfigSource, processes: int = 1, gpu_gigabytes: float | None = None) -> str:
+    """The resolved config, both rendered prompts and the memory needed, without loading weights or writing anything.
+
+    With `gpu_gigabytes` the estimate is for GPUs of that size, not for this machine.
+    """
     setup, _ = _prepare(config, None)
+    from selfcast.training.memory_advice import memory_report
+
     prompter, problem = setup.prompter, setup.splits.training[0]
     unused = "" if setup.config.forecast.enabled else " (not used by this method)"
     return "\n".join(
@@ -52,6 +54,7 @@ def dry_run(config: ConfigSource) -> str:
             f"# {setup.overview()}\n# Run folder: {setup.config.folder}\n",
             f"--- solution prompt ---\n{prompter.solution_text(problem)}",
             f"--- forecast prompt{unused} ---\n{prompter.forecast_text(problem, setup.config)}",
+            f"--- memory ---\n{memory_report(setup, processes, gpu_gigabytes)}",
         ]
     )
 

@@ -8,6 +8,7 @@ from statistics import fmean
 import numpy as np
 from numpy.typing import NDArray
 
+from selfcast.distributed import ranks
 from selfcast.method.instant import Head, InstantForecast, Observation, fit_head
 from selfcast.method.pass_rates import strength
 from selfcast.method.steering import Advice
@@ -149,7 +150,8 @@ class Chooser:
 
     def _fit(self) -> Head | None:
         memory = self._progress.memory
-        return fit_head(np.array(memory.states, float), memory.observations, self._config.samples)
+        # By one rank for all: machines that round otherwise would come to choose other problems.
+        return ranks.lead(lambda: fit_head(np.array(memory.states, float), memory.observations, self._config.samples))
 
 
 def _new_problems(groups: Iterable[Group], batch: Sequence[Group]) -> Iterator[Group]:

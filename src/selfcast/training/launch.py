@@ -1,54 +1,115 @@
 """Loading the model, resuming it, training it and saving it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 
-import torch
-
-from selfcast.errors import SelfcastError, explained
+from selfcast.config.loading import flatten
+from selfcast.distributed import ranks
+from selfcast.distributed.environment import local_count
+from selfcast.distributed.joining import joined
+from selfcast.errors import SelfcastError
+from selfcast.interruption import deferred_signals
 from selfcast.learning.learner import Learner
+from selfcast.models.hardware import is_out_of_memory
 from selfcast.models.policy import Policy
-from selfcast.models.prompt_states import prompt_states
-from selfcast.runs.atomic import atomically
-from selfcast.runs.checkpoints import load_newest_checkpoint
+from selfcast.models.saving import model_writer
+from selfcast.models.sharded_policy import ShardedPolicy
+from selfcast.runs.atomic import atomically, keep_others
+from selfcast.runs.checkpoints import load_checkpoint, load_state, newest_checkpoint, require_shared
 from selfcast.runs.folder import Metrics, RunFolder
 from selfcast.runs.head_file import save_head
+from selfcast.runs.records import differences
 from selfcast.sampling.embedded import EmbeddedSampler
+from selfcast.sampling.spread import SpreadSampler
 from selfcast.tasks.rewards import Judge
 from selfcast.training.choosing import Chooser
 from selfcast.training.loop import Trainer
-from selfcast.training.progress import Progress, weights_of
+from selfcast.training.memory import Machine, Sizes, reshards
+from selfcast.training.progress import Progress
 from selfcast.training.setup import Setup
+from selfcast.training.sharing import spread_judge, spread_states
 
 log = logging.getLogger(__name__)
 
 
-def launch(setup: Setup, judge: Judge, folder: RunFolder, on_step: Callable[[Metrics], None]) -> list[Metrics]:
-    config = setup.config
-    checkpoint = load_newest_checkpoint(folder.checkpoints)
-    progress = Progress.restore(checkpoint) if checkpoint else Progress()
+def launch(setup: Setup, judge: Judge, on_step: Callable[[Metrics], None]) -> list[Metrics]:
+    config, fingerprints, folder = setup.config, setup.splits.fingerprints, RunFolder(setup.config.folder)
+    with ExitStack() as stack:
+        stack.enter_context(joined(setup.device, config.compute.timeout_seconds))
+        stack.enter_context(_memory_explained())
+        _require_same_run(setup)
+        ranks.lead(lambda: stack.enter_context(folder.claimed()))
+        require_shared(folder.path)
+        ranks.lead(lambda: folder.check_resumable(config, fingerprints))
+        checkpoint = newest_checkpoint(folder.checkpoints)
+        progress = _progress(checkpoint, folder, config.steps)
+
+        log.info(f"Training {setup.overview()}.")
+        policy = _load_policy(setup)
+        learner = Learner(policy, config)
+        if checkpoint:
+            log.info(f"Resuming after step {progress.step}.")
+            load_state(checkpoint, learner.optimizer.state(), setup.model.name)
+            policy.refresh()
+        history = ranks.lead(lambda: folder.begin(config, fingerprints, progress.step))
+        sampler = SpreadSampler(EmbeddedSampler(policy, setup.prompter.end_tokens, config.compute.cache_tokens))
+        chooser = Chooser(setup, partial(spread_states, policy, sampler), progress)
+        trainer = Trainer(setup, chooser, sampler, learner, partial(spread_judge, judge), folder, progress)
+        with deferred_signals():
+            trainer.run(history, on_step if ranks.is_leader() else lambda metrics: None)
+            sampler.release()
+            write_model = model_writer(policy, setup.prompter.end_tokens)
+            ranks.lead(lambda: _save_final(folder, write_model, chooser))
+    return history
+
+
+def _require_same_run(setup: Setup) -> None:
+    own = dict(flatten(setup.config.model_dump())) | setup.splits.fingerprints | {"precision": str(setup.dtype)}
+    first, *others = ranks.gather(lambda: own)
+    for rank, other in enumerate(others, 1):
+        if changed := differences(first, other):
+            raise SelfcastError(f"rank {rank} was given another run than rank 0: {'; '.join(changed)}")
+
+
+def _progress(checkpoint: Path | None, folder: RunFolder, steps: int) -> Progress:
     if not checkpoint and folder.final.exists():
         raise SelfcastError(
             f"{folder.path} holds a trained model but no checkpoint to resume from: choose another --out"
         )
-    if progress.step > config.steps:
+    progress = Progress.restore(load_checkpoint(checkpoint)) if checkpoint else Progress()
+    if progress.step > steps:
         raise SelfcastError(f"{folder.path} is at step {progress.step} already: raise --steps or choose another --out")
-    log.info(f"Training {setup.overview()}.")
-    with explained("training takes 18 bytes per parameter, and the model does not fit", torch.OutOfMemoryError):
-        policy = Policy(setup.model, setup.device, setup.dtype)
-        learner = Learner(policy, config)
-    if checkpoint:
-        log.info(f"Resuming after step {progress.step}.")
-        learner.optimizer.load_state(weights_of(checkpoint))
-        del checkpoint
-    sampler = EmbeddedSampler(policy, setup.prompter.end_tokens, config.compute.cache_tokens)
-    history = folder.begin(config, setup.splits.fingerprints, progress.step)
-    chooser = Chooser(setup, partial(prompt_states, policy), progress)
-    with explained("lower compute.micro_batch_tokens or compute.cache_tokens", torch.OutOfMemoryError):
-        Trainer(setup, chooser, sampler, learner, judge, folder, progress).run(history, on_step)
+    return progress
+
+
+def _load_policy(setup: Setup) -> Policy:
+    config = setup.config
+    arguments = setup.model, setup.device, setup.dtype, True, config.lora, config.seed
+    if ranks.count() == 1:
+        return Policy(*arguments)
+    machine = Machine.here(setup.device, setup.dtype, ranks.count(), local_count())
+    lockstep = ranks.lead(lambda: reshards(config, Sizes.of(setup.model, config.lora), machine))
+    return ShardedPolicy(*arguments, lockstep=lockstep)
+
+
+def _save_final(folder: RunFolder, write_model: Callable[[Path], None], chooser: Chooser) -> None:
     with atomically(folder.final) as final:
-        policy.save(final, setup.prompter.end_tokens)
+        write_model(final)
         if chooser.head:
             save_head(chooser.head, final)
-    return history
+        keep_others(folder.final, final)
+
+
+@contextmanager
+def _memory_explained() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise SelfcastError(
+            "out of memory. Lower compute.micro_batch_tokens or compute.cache_tokens, or see with --dry-run what fits"
+        ) from error

@@ -2,10 +2,13 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 
+from selfcast.distributed import ranks
 from selfcast.errors import SelfcastError
+from selfcast.interruption import Interrupted
 from selfcast.learning.examples import Example
 from selfcast.learning.learner import Learner
 from selfcast.method.cloning import refill
@@ -46,8 +49,9 @@ class Trainer:
     ) -> None:
         self.config, self.learner, self.folder, self.progress = setup.config, learner, folder, progress
         self.chooser, self.solver, self.forecaster = chooser, Solver(setup, sampler, judge), Forecaster(setup, sampler)
-        self._evaluates = bool(setup.splits.held_out)
+        self._sampler, self._evaluates = sampler, bool(setup.splits.held_out)
         self._reported: set[str] = set()
+        self._saved_step = progress.step
 
     def run(self, history: list[Metrics], on_step: Callable[[Metrics], None]) -> None:
         """Train up to the last step, adding to `history`."""
@@ -56,37 +60,42 @@ class Trainer:
         def record(metrics: Metrics) -> None:
             totals = progress.model_dump(include={"problems_seen", "generated_tokens", "seconds"})
             history.append({"step": progress.step, **metrics, **totals})
-            self.folder.append_metrics(history[-1])
+            ranks.lead(lambda: self.folder.append_metrics(history[-1]))
+            progress.unrecorded = None
 
         if self._evaluates and not progress.step:
             groups = self.solver.held_out()
             record(solution_metrics(groups) | evaluation_metrics(groups))
             on_step(history[-1])
-        while progress.step < config.steps:
-            metrics = self.step()
+        if history and history[-1]["step"] == progress.step:
+            progress.unrecorded = None
+        while progress.step < config.steps or progress.unrecorded:
+            metrics = progress.unrecorded = progress.unrecorded or self.step()
             if self._evaluates and self._is_due(config.eval.every):
-                metrics |= evaluation_metrics(self.solver.held_out())
+                with self._saved_if_stopped():
+                    metrics = metrics | evaluation_metrics(self.solver.held_out())
             record(metrics)
             if self._is_due(config.checkpoint.every):
-                checkpoint = progress.checkpoint(self.learner.optimizer.state())
-                save_checkpoint(self.folder.checkpoints, progress.step, checkpoint, config.checkpoint.keep)
+                self._save(progress)
             on_step(history[-1])
             self._check_health(history)
 
     def step(self) -> Metrics:
         config, progress = self.config, self.progress
         started = time.perf_counter()
-        progress.step += 1
-        lr = config.lr * min(1, progress.step / max(1, config.optimizer.warmup_steps))
+        with self._saved_if_stopped():
+            progress.step += 1
+            lr = config.lr * min(1, progress.step / max(1, config.optimizer.warmup_steps))
 
-        groups = self._solve_batch()
-        batch = [group for group in groups if group.kept]
-        if config.forecast.enabled:
-            self.forecaster.check(batch, progress.step)
+            groups = self._solve_batch()
+            batch = [group for group in groups if group.kept]
+            if config.forecast.enabled:
+                self.forecaster.check(batch, progress.step)
+            self._sampler.release()
 
-        sampled = [samples for group in batch for samples in group.samples]
-        examples = [example for samples in sampled for example in samples.examples(config.loss.scale_by_std)]
-        update = self.learner.reinforce(examples, lr)
+            sampled = [samples for group in batch for samples in group.samples]
+            examples = [example for samples in sampled for example in samples.examples(config.loss.scale_by_std)]
+            update = self.learner.reinforce(examples, lr)
 
         metrics = solution_metrics(groups) | forecast_metrics(batch) | asdict(update) | {"lr": lr}
         metrics |= self.chooser.learn(groups) | instant_metrics(groups) | advice_metrics(groups, progress)
@@ -94,7 +103,7 @@ class Trainer:
             metrics["cloned"], skipped = self._clone(batch, lr)
             metrics["skipped_updates"] += skipped
 
-        self.folder.write_rollouts(progress.step, (group.record() for group in groups))
+        ranks.lead(lambda: self.folder.write_rollouts(progress.step, (group.record() for group in groups)))
         progress.generated_tokens += sum(samples.tokens for group in groups for samples in group.samples)
         progress.seconds += time.perf_counter() - started
         return {name: value for name, value in metrics.items() if value is not None}
@@ -127,6 +136,24 @@ class Trainer:
             return 0, 0
         examples = [Example(expert.prompt, expert.response) for expert in experts]
         return len(experts), self.learner.imitate(examples, lr, settings.updates).skipped_updates
+
+    @contextmanager
+    def _saved_if_stopped(self) -> Iterator[None]:
+        """For work that changes only counters until it updates the weights: what came before it can still be saved."""
+        before, version = self.progress.model_copy(), self.learner.policy.version
+        try:
+            yield
+        except (Interrupted, SelfcastError):
+            if self.learner.policy.version == version and before.step > self._saved_step:
+                log.info(f"Stopping. Saving step {before.step} first.")
+                self._save(before)
+            raise
+
+    def _save(self, progress: Progress) -> None:
+        if progress.step > self._saved_step:
+            state, keep = self.learner.optimizer.state(), self.config.checkpoint.keep
+            save_checkpoint(self.folder.checkpoints, progress.step, progress.checkpoint(), state, keep)
+            self._saved_step = progress.step
 
     def _is_due(self, every: int) -> bool:
         return self.progress.step == self.config.steps or (every > 0 and self.progress.step % every == 0)

@@ -1,11 +1,9 @@
 """Where a run stands: with the weights and the optimiser, all that a checkpoint holds."""
 
-from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
@@ -14,11 +12,9 @@ from selfcast.method.instant import Observation
 from selfcast.method.steering import Tally
 from selfcast.runs.checkpoints import Checkpoint
 
-_STATES, _KEYS, _SHIFTS = (f"forecaster/{name}" for name in ("states", "keys", "shifts"))
-
 
 class Memory(BaseModel):
-    """What the instant forecast's head is fitted to. Its large parts are saved as tensors."""
+    """What the instant forecast's head is fitted to. Its large parts are saved as arrays."""
 
     observations: list[Observation] = []
     states: list[Any] = Field(default=[], exclude=True)  # a hidden state for each observation
@@ -35,6 +31,7 @@ class Progress(BaseModel):
     gate: Tally = Field(default_factory=Tally)
     cutoff: Tally = Field(default_factory=Tally)
     memory: Memory = Field(default_factory=Memory)
+    unrecorded: dict[str, Any] | None = None  # the metrics of this step, while it waits for its evaluation
 
     def next_indices(self, size: int, count: int, seed: int) -> dict[int, int]:
         """The next problems of an endless shuffled stream, by their place in it, which alone decides them."""
@@ -42,29 +39,21 @@ class Progress(BaseModel):
         self.drawn += count
         return {place: int(_shuffled(size, seed, place // size)[place % size]) for place in places}
 
-    def checkpoint(self, weights: Mapping[str, torch.Tensor]) -> Checkpoint:
+    def checkpoint(self) -> Checkpoint:
         shifts = self.memory.own_shifts
-        arrays = {
-            _STATES: np.array(self.memory.states, np.float32),
-            _KEYS: np.fromiter(shifts, np.uint64).view(np.int64),
-            _SHIFTS: np.fromiter(shifts.values(), float),
+        arrays: dict[str, NDArray[Any]] = {
+            "states": np.array(self.memory.states, np.float32),
+            "keys": np.fromiter(shifts, np.uint64),
+            "shifts": np.fromiter(shifts.values(), float),
         }
-        return Checkpoint(
-            self.model_dump(), {**weights, **{name: torch.tensor(array) for name, array in arrays.items()}}
-        )
+        return Checkpoint(self.model_dump(), arrays)
 
     @classmethod
     def restore(cls, checkpoint: Checkpoint) -> Self:
-        progress = cls.model_validate(checkpoint.progress)
-        states, keys, shifts = (checkpoint.tensors[name].numpy().copy() for name in (_STATES, _KEYS, _SHIFTS))
-        progress.memory.states = list(states)
-        progress.memory.own_shifts = dict(zip(keys.view(np.uint64).tolist(), shifts.tolist(), strict=True))
+        progress, arrays = cls.model_validate(checkpoint.progress), checkpoint.arrays
+        progress.memory.states = list(arrays["states"])
+        progress.memory.own_shifts = dict(zip(arrays["keys"].tolist(), arrays["shifts"].tolist(), strict=True))
         return progress
-
-
-def weights_of(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
-    """What `Progress.checkpoint` was given."""
-    return {name: tensor for name, tensor in checkpoint.tensors.items() if name not in (_STATES, _KEYS, _SHIFTS)}
 
 
 @lru_cache(maxsize=2)

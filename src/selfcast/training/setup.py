@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from selfcast.config.schema import Config
+from selfcast.distributed.environment import process_count
 from selfcast.errors import SelfcastError
 from selfcast.method.forecast import longest_ending
 from selfcast.models.description import ModelDescription, describe_model
@@ -27,9 +28,11 @@ class Setup:
 
     def overview(self) -> str:
         prompts = "the chat template" if self.prompter.chat else "plain prompts"
+        lora = f", LoRA of rank {self.config.lora.rank}" if self.config.lora.rank else ""
+        device = f"{process_count()} ranks of {self.device.type}" if process_count() > 1 else self.device
         return (
             f"{self.config.method} on {len(self.splits.training):,} problems, {len(self.splits.held_out):,} held out; "
-            f"{self.config.model} with {prompts}, on {self.device} in {str(self.dtype).removeprefix('torch.')}"
+            f"{self.config.model} with {prompts}{lora}, on {device} in {str(self.dtype).removeprefix('torch.')}"
         )
 
 

@@ -1,0 +1,21 @@
+"""What the launcher has told this process, in torchrun's variables."""
+
+import os
+
+RENDEZVOUS = "SELFCAST_RENDEZVOUS"  # where `--nproc` has its processes meet; torchrun uses MASTER_ADDR
+
+
+def process_count() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
+def process_index() -> int:
+    return int(os.environ["RANK"]) if process_count() > 1 else 0
+
+
+def local_count() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if process_count() > 1 else 1
+
+
+def local_index() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0)) if process_count() > 1 else 0

@@ -1,0 +1,38 @@
+"""Building a transformers model, with its weights or without."""
+
+import copy
+
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+
+from selfcast.errors import SelfcastError, explained
+from selfcast.models.description import ModelDescription, why_not_tuned
+from selfcast.models.rms_norm import replace_rms_norms
+
+
+def load_model(description: ModelDescription, dtype: torch.dtype | None) -> PreTrainedModel:
+    """On the CPU. Without a `dtype` the weights stay as stored, in pages of their files that all ranks share."""
+    tuned, config = why_not_tuned(description.config) is None, copy.deepcopy(description.config)
+    config.dtype = None  # it may name less precision than the files have
+    with explained(f"cannot load the weights of {description.name}", Exception):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            description.name,
+            config=config,
+            dtype=dtype or "auto",
+            attn_implementation="selfcast" if tuned else None,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise SelfcastError(f"{description.name} lacks {len(missing)} of its weights, such as {missing[0]}")
+    model.generation_config = GenerationConfig()  # the checkpoint's sampling settings must not leak in
+    if tuned:
+        replace_rms_norms(model)
+    return model.eval()  # dropout would make the learner score another policy than the one that sampled
+
+
+def skeleton(description: ModelDescription) -> PreTrainedModel:
+    """The model's shapes and names, which take no memory."""
+    with torch.device("meta"):
+        config = copy.deepcopy(description.config)
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)

@@ -1,0 +1,127 @@
+"""The memory that training takes on one device, from the model's config alone."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from transformers import GradientCheckpointingLayer
+
+from selfcast.config.schema import Config, LoraConfig
+from selfcast.learning.micro_batch import BEST_SIZE, CHUNK_LOGITS
+from selfcast.models.description import ModelDescription
+from selfcast.models.geometry import Geometry
+from selfcast.models.hardware import CPU_WORKING_MEMORY, GPU_WORKING_SHARE, device_memory
+from selfcast.models.loading import skeleton
+from selfcast.models.lora import Adapters
+
+# Python and its libraries; on a GPU, an allowance for the CUDA context, NCCL and graphs.
+_RUNTIME = {"cpu": 0.8e9, "cuda": 2e9}
+
+
+@dataclass(frozen=True)
+class Machine:
+    kind: str  # of device
+    capacity: float  # bytes of one rank
+    dtype: torch.dtype
+    ranks: int
+
+    @classmethod
+    def here(cls, device: torch.device, dtype: torch.dtype, ranks: int, local_ranks: int) -> Self:
+        return cls(device.type, device_memory(device, local_ranks), dtype, ranks)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Counts of parameters."""
+
+    total: int
+    trained: int
+    layer: int  # in the largest
+    outside_layers: int
+    output_layer: int
+    geometry: Geometry
+
+    @classmethod
+    def of(cls, description: ModelDescription, lora: LoraConfig) -> Self:
+        model = skeleton(description)
+        if lora.rank:
+            Adapters(model, lora, seed=0)
+        layers = [
+            sum(map(torch.numel, one.parameters()))
+            for one in model.modules()
+            if isinstance(one, GradientCheckpointingLayer)
+        ]
+        total, head = model.num_parameters(), model.get_output_embeddings().weight.numel()
+        trained, geometry = model.num_parameters(only_trainable=True), Geometry.of(description.config)
+        return cls(total, trained, max(layers, default=0), total - sum(layers), head, geometry)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """In bytes. The sampler's and the learner's parts never exist together."""
+
+    lasting: float  # the runtime, weights, gradients and AdamW's moments
+    sampling: float
+    learning: float
+    least: float  # in all, with room for only the longest sequence at a time
+
+    @property
+    def peak(self) -> float:
+        return self.lasting + max(self.sampling, self.learning)
+
+
+def reshards(config: Config, sizes: Sizes, machine: Machine) -> bool:
+    """Whether gathered weights and their gradient are too large to keep through an update."""
+    if config.compute.reshard is not None:
+        return config.compute.reshard
+    return machine.dtype.itemsize * sizes.total + 4 * sizes.trained > machine.capacity / 4
+
+
+def estimate(config: Config, sizes: Sizes, machine: Machine, prompt: int, longest_prompt: int) -> Estimate:
+    """For responses that run to their limit. Prompt lengths are in tokens."""
+    geometry, dtype, compute = sizes.geometry, machine.dtype, config.compute
+    lasting, for_sampling, for_learning = _weights(config, sizes, machine)
+    longest, per_token = longest_prompt + config.max_new_tokens, geometry.activation_bytes(dtype)
+    group = prompt + config.samples * config.max_new_tokens
+    step = group * -(-config.problems_per_step // machine.ranks)
+
+    def room(fixed: float) -> float:
+        free = machine.capacity - lasting - fixed
+        return CPU_WORKING_MEMORY if machine.kind == "cpu" else GPU_WORKING_SHARE * free
+
+    cached = 0 if config.sampler.engine == "vllm-server" else geometry.cache_bytes(dtype)
+    least_cache = longest * cached
+    cache = min(step * cached, compute.cache_tokens * cached if compute.cache_tokens else room(for_sampling))
+    # With whole layers recomputed, only their inputs are kept, and one layer's activations.
+    least_activations = longest * (geometry.layers * geometry.width * dtype.itemsize + 2 * per_token / geometry.layers)
+    usual = min(step, max(BEST_SIZE[machine.kind] * 5 / 4, longest))
+    activations = per_token * min(usual, compute.micro_batch_tokens or room(for_learning) / per_token)
+    vocabulary = sizes.output_layer / geometry.width
+    for_learning += min(CHUNK_LOGITS[machine.kind], step * vocabulary) * (dtype.itemsize + 4 * (machine.kind == "cuda"))
+    return Estimate(
+        lasting,
+        for_sampling + max(cache, least_cache),
+        for_learning + max(activations, least_activations),
+        lasting + max(for_sampling + least_cache, for_learning + least_activations),
+    )
+
+
+def _weights(config: Config, sizes: Sizes, machine: Machine) -> tuple[float, float, float]:
+    """Bytes of weights and their gradients: always, while sampling, and while learning."""
+    size, engine = machine.dtype.itemsize, config.sampler.engine
+    copy, frozen = size * sizes.total, size * (sizes.total - sizes.trained)
+    trained_share, sharded = sizes.trained / sizes.total, machine.ranks > 1
+    lasting = _RUNTIME[machine.kind] + (16 * sizes.trained + frozen) / machine.ranks
+    packed = engine == "embedded" and machine.kind == "cpu" and size == 2
+    sampling = copy * (packed + (engine == "vllm"))
+    learning = 0.0 if config.lora.rank else 2.0 * size * sizes.output_layer  # its gradient, and the embedding's
+    if not sharded:
+        lasting += size * sizes.trained * ((size < 4) + bool(config.loss.kl))
+    elif reshards(config, sizes, machine):
+        lasting += copy * bool(config.loss.kl) / machine.ranks
+        sampling = max(sampling + copy * (engine == "embedded"), copy * config.instant.enabled)
+        learning += (sizes.outside_layers + 2 * sizes.layer) * (size + 4 * trained_share)
+    else:
+        lasting += copy * (1 + bool(config.loss.kl) * (1 + 1 / machine.ranks))
+        learning += 4 * sizes.trained + 4 * sizes.outside_layers * trained_share
+    return lasting, sampling, learning

@@ -1,0 +1,132 @@
+import shutil
+import signal
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from processes import ENVIRONMENT, SELFCAST, descendants, have_ended, run, started, wait_for, write_config
+from safetensors.torch import load_file
+from sharded_updates import updates
+from test_learner import make_examples, relative_error
+from test_training import SHORT_FORECASTS, without_times
+from tiny import make_model, read_jsonl
+
+EXAMPLES = [replace(one, sampler_logprobs=[-6.0] * len(one.response)) for one in make_examples()]
+CASES = {
+    "plain": ("llama", {}, EXAMPLES, torch.float32),
+    "one rank is empty": ("llama", {}, [EXAMPLES[0], replace(EXAMPLES[1], advantage=0.0)], torch.float32),
+    "kl and two updates": ("qwen3", {"loss": {"kl": 0.3, "updates": 2}}, EXAMPLES, torch.float32),
+    "kl with an empty rank": ("qwen3", {"loss": {"kl": 0.3, "updates": 2}}, EXAMPLES[:1], torch.float32),
+    "general path": ("gpt2", {}, EXAMPLES, torch.float32),
+    "lora": ("llama", {"lora": {"rank": 3}}, EXAMPLES, torch.float32),
+    "bf16": ("llama", {}, EXAMPLES, torch.bfloat16),
+    "lora in bf16": ("qwen3", {"lora": {"rank": 3}, "loss": {"kl": 0.1}}, EXAMPLES, torch.bfloat16),
+}
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    models = {
+        name: make_model(folder / name, name, initializer_range=0.05, tie_word_embeddings=name != "qwen3")
+        for name in ("llama", "qwen3", "gpt2")
+    }
+    cases = {
+        # 140 tokens give the ranks different numbers of passes, and the longest example has its layers recomputed.
+        (name, reshard): (
+            settings | {"model": models[model], "compute": {"reshard": reshard, "micro_batch_tokens": 140}},
+            *rest,
+        )
+        for name, (model, settings, *rest) in CASES.items()
+        for reshard in (False, True)
+    }
+    torch.save(cases, folder / "cases")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    run(
+        [
+            *torchrun,
+            "--nproc-per-node=2",
+            Path(__file__).with_name("sharded_updates.py"),
+            folder / "cases",
+            folder / "out",
+        ]
+    )
+    return cases, torch.load(folder / "out")
+
+
+@pytest.mark.parametrize("reshard", [False, True])
+@pytest.mark.parametrize("name", CASES)
+def test_two_ranks_make_the_update_of_one(on_two_ranks, name, reshard):
+    case, two = (part[name, reshard] for part in on_two_ranks)
+    one, tolerance = updates(*case), 1e-5 if case[-1] == torch.float32 else 0.02
+    errors = [relative_error(*pair) for pair in zip(two["gradients"], one["gradients"], strict=True)]
+    print(f"{name}: first gradient {errors[0]:.1e}, weights {relative_error(two['change'], one['change']):.1e}")
+    assert errors[0] < tolerance and max(errors) < 10 * tolerance
+    assert relative_error(two["change"], one["change"]) < max(1e-3, 5 * tolerance)
+    assert two["updates"][0] == pytest.approx(one["updates"][0], rel=tolerance)
+
+
+@pytest.fixture
+def forecasting(settings):
+    """Choosing, forecasts, cloning and evaluation, all within a few steps."""
+    return settings | {
+        "method": "selfcast",
+        "steps": 6,
+        "problems_per_step": 4,
+        "forecast": SHORT_FORECASTS | {"every": 1, "share": 1.0},
+        "instant": {"trust_at": -100.0},
+        "cloning": {"buffer": 5, "updates": 1, "numbers_alone": True},
+        "eval": {"every": 3},
+        "checkpoint": {"every": 3},
+        "lr": 1e-4,
+    }
+
+
+def assert_same_run(first, second):
+    lines, others = (without_times(read_jsonl(Path(folder, "metrics.jsonl"))) for folder in (first, second))
+    assert any(line.get("trusted") for line in lines) and any(line.get("cloned") for line in lines)
+    assert lines == [pytest.approx(line, rel=1e-2, abs=1e-4) for line in others]
+    weights, expected = (load_file(Path(folder, "final/model.safetensors")) for folder in (first, second))
+    torch.testing.assert_close(weights, expected, atol=2e-5, rtol=0)
+
+
+def test_a_checkpoint_of_two_ranks_resumes_on_one_and_on_three(forecasting, tmp_path):
+    config, out = write_config(forecasting), Path(forecasting["out"])
+    output = run([*SELFCAST, "train", config, "--nproc", 2])
+    assert output.count("step 6/6") == 1 and "on 2 ranks" in output
+    run([*SELFCAST, "train", config, "--out", tmp_path / "alone"])
+    assert_same_run(out, tmp_path / "alone")
+    for count in (1, 3):
+        copy = shutil.copytree(out, tmp_path / f"on-{count}", ignore=shutil.ignore_patterns("step-000006", "final"))
+        resharding = ["--set", "compute.reshard=true"]
+        assert "Resuming after step 3" in run(
+            [*SELFCAST, "train", config, "--out", copy, "--nproc", count, *resharding]
+        )
+        assert_same_run(copy, out)
+
+
+def test_ranks_listen_on_loopback_only_and_save_when_told_to_stop(settings):
+    out, endless = Path(settings["out"]), settings | {"steps": 100_000, "checkpoint": {"every": 0}}
+    environment = {name: value for name, value in ENVIRONMENT.items() if name != "GLOO_SOCKET_IFNAME"}
+    with started([*SELFCAST, "train", write_config(endless), "--nproc", 2], env=environment) as process:
+        wait_for((out / "rollouts/step-000003.jsonl.gz").exists, process)
+        workers = descendants(process)
+        sockets = [one for worker in workers for one in worker.net_connections() if one.status == psutil.CONN_LISTEN]
+        assert {one.laddr.ip for one in sockets} == {"127.0.0.1"}
+        process.terminate()
+        output = process.communicate(timeout=60)[0]
+    assert process.returncode == 128 + signal.SIGTERM and "Traceback" not in output
+    [checkpoint] = (out / "checkpoints").iterdir()
+    assert checkpoint.name == f"step-{read_jsonl(out / 'metrics.jsonl')[-1]['step']:06d}"
+    wait_for(lambda: have_ended(workers), seconds=10)
+
+
+def test_an_error_on_one_rank_is_told_once(settings):
+    reward = "import os\ndef reward(response, gold):\n    return 'text' if os.environ['RANK'] == '1' else 0"
+    with started([*SELFCAST, "train", write_config(settings, reward), "--nproc", 2]) as process:
+        output = process.communicate(timeout=120)[0]
+    assert process.returncode == 1 and output.count("Error: on rank 1: the reward function") == 1
+    assert "Traceback" not in output
