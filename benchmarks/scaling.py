@@ -8,6 +8,7 @@ import re
 import sys
 import tempfile
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -44,10 +45,7 @@ def train(workload: Workload, ranks: int, pinned: bool = False) -> dict[str, Any
         lines = list(map(json.loads, Path(settings["out"], "metrics.jsonl").read_text().splitlines()))
         estimate = re.findall(r"peak +([\d.]+) GB", dry_run(settings, ranks))[-1]
     totals = {"seconds": "seconds", "tokens": "generated_tokens"}
-    steps = {
-        name: [now[key] - before[key] for before, now in zip(lines, lines[1:], strict=False)]
-        for name, key in totals.items()
-    }
+    steps = {name: [now[key] - before[key] for before, now in pairwise(lines)] for name, key in totals.items()}
     return steps | usage | {"estimate_gb": float(estimate)}
 
 
