@@ -2,8 +2,8 @@ import pytest
 import torch
 from peft import PeftModel
 from test_learner import make_examples, make_learner, naive_gradient, relative_error
-from test_training import SHORT_FORECASTS, coin, without_times
-from tiny import EOS, load_plain, load_policy, make_model, plain_logprobs
+from test_training import SHORT_FORECASTS, coin
+from tiny import EOS, load_plain, load_policy, make_model, plain_logprobs, without_times
 
 import selfcast
 from selfcast import SelfcastError

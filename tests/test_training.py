@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 import torch
-from tiny import load_plain, make_model, read_jsonl, write_jsonl
+from tiny import load_plain, make_model, read_jsonl, without_times, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import selfcast
@@ -25,10 +25,6 @@ def coin(response, gold):
 def rollouts(settings, step):
     with gzip.open(Path(settings["out"], f"rollouts/step-{step:06d}.jsonl.gz")) as lines:
         return [json.loads(line) for line in lines]
-
-
-def without_times(metrics):
-    return [{name: value for name, value in line.items() if not name.endswith("seconds")} for line in metrics]
 
 
 @pytest.fixture

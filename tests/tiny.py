@@ -102,3 +102,7 @@ def write_jsonl(path, rows):
 
 def read_jsonl(path):
     return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
+
+
+def without_times(metrics):
+    return [{name: value for name, value in line.items() if not name.endswith("seconds")} for line in metrics]

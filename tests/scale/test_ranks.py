@@ -11,8 +11,8 @@ from processes import ENVIRONMENT, SELFCAST, descendants, have_ended, run, start
 from safetensors.torch import load_file
 from sharded_updates import updates
 from test_learner import make_examples, relative_error
-from test_training import SHORT_FORECASTS, without_times
-from tiny import make_model, read_jsonl
+from test_training import SHORT_FORECASTS
+from tiny import make_model, read_jsonl, without_times
 
 EXAMPLES = [replace(one, sampler_logprobs=[-6.0] * len(one.response)) for one in make_examples()]
 CASES = {

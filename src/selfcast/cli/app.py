@@ -33,7 +33,7 @@ def _about() -> None:
 
 @app.command()
 def train(
-    config: Annotated[Path | None, Argument(help="A TOML file of settings. Flags override it.")] = None,
+    config: Annotated[Path | None, Argument(help="A TOML file of settings, or a recipe such as 'demo'.")] = None,
     model: Annotated[str | None, Option(help="A hub name or a folder.")] = None,
     data: Annotated[str | None, Option(help="A file, folder, hub data set or benchmark, or 'arithmetic'.")] = None,
     method: Annotated[str | None, Option(help="selfcast (the default), grpo, dapo, mapr or mapr-efficient.")] = None,

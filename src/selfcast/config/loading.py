@@ -19,20 +19,33 @@ from selfcast.errors import SelfcastError, explained
 ConfigSource = Config | Mapping[str, Any] | str | Path
 AnySection = TypeVar("AnySection", bound=Section)
 
+_RECIPES = Path(__file__).parent.parent / "recipes"
+
 
 def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
-    """Resolve a Config, a dict or a TOML file, with `overrides` on top."""
+    """Resolve a Config, a dict, a TOML file or a recipe's name, with `overrides` on top."""
     if isinstance(source, Config):
         settings = source.model_dump(exclude_unset=True)
     elif isinstance(source, Mapping):
         settings = dict(source)
     else:
-        settings = _read(Path(source).expanduser())
+        settings = _read(_find(Path(source), Path()))
     overrides = overrides or {}
     if "method" in settings and overrides.get("method", settings["method"]) != settings["method"]:
         # A resolved config spells out its own method's switches, which must not outlast the method.
         settings = without(settings, _switches(settings["method"]))
     return validate(Config, merge(settings, overrides))
+
+
+def _find(name: Path, folder: Path) -> Path:
+    """A file in `folder`, or else the recipe of that name."""
+    path = folder / name.expanduser()
+    if (path.exists() and not path.is_dir()) or name.suffix:
+        return path
+    recipes = {str(file.relative_to(_RECIPES).with_suffix("")): file for file in sorted(_RECIPES.rglob("*.toml"))}
+    if str(name) not in recipes:
+        raise SelfcastError(f"{name} is neither a config file nor a recipe. The recipes are {', '.join(recipes)}")
+    return recipes[str(name)]
 
 
 def _read(path: Path, extended_by: tuple[Path, ...] = ()) -> Settings:
@@ -43,7 +56,7 @@ def _read(path: Path, extended_by: tuple[Path, ...] = ()) -> Settings:
         settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     if "extends" not in settings:
         return settings
-    base = path.parent / Path(str(settings.pop("extends"))).expanduser()
+    base = _find(Path(str(settings.pop("extends"))), path.parent)
     return merge(_read(base, (*extended_by, path.resolve())), settings)
 
 
