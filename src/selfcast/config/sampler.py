@@ -1,10 +1,26 @@
 """Which engine samples."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from selfcast.config.section import Section
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from selfcast.config.section import Location, Section
 
 
 class SamplerConfig(Section):
     engine: Literal["embedded", "vllm", "vllm-server"] = "embedded"
     """The built-in sampler, vLLM in each training process, or a vLLM server that you run."""
+    memory_share: Annotated[float, Field(gt=0, lt=1)] = 0.8
+    """`vllm`: the share that it takes, while it samples, of the GPU memory that the training state leaves."""
+    eager: bool = False
+    """`vllm`: skip compilation and CUDA graphs, to start sooner and sample more slowly. Always so on CPU."""
+    url: Annotated[str, Field(pattern=r"^https?://[^/?#\s]+(/[^?#\s]*)?$")] = "http://127.0.0.1:8000"
+    """`vllm-server`: its address, without `/v1`."""
+    weights_folder: Location | None = None
+    """`vllm-server`: where weights are handed over; it must see the same path. Unset: in the run folder."""
+    concurrency: PositiveInt = 256
+    """`vllm-server`: samples that each rank has open at once."""
+    timeout: PositiveFloat = 600.0
+    """`vllm-server`: the run stops after this many seconds without an answer."""
+    retries: NonNegativeInt = 3
+    """`vllm-server`: how often a request is repeated after a lost connection, with pauses of 1, 2, 4, ... s."""

@@ -1,13 +1,15 @@
 """One completion while it is being written."""
 
 import math
-from collections.abc import Set
+from collections.abc import Sequence, Set
+from functools import cached_property
 
 import numpy as np
 
 from selfcast.errors import SelfcastError
 from selfcast.models.distribution import Allowed
-from selfcast.sampling.guide import Guide
+from selfcast.models.policy import Policy
+from selfcast.sampling.guide import Guide, Guides, Stage
 from selfcast.sampling.protocol import Completion, Request
 
 
@@ -39,11 +41,19 @@ class Draft:
         """How many tokens can be drawn before the draft has to see them; None is any number."""
         return self._guide.steady_tokens if self._guide else None
 
+    @property
+    def stage(self) -> Stage | None:
+        return self._guide.stage if self._guide else None
+
+    @property
+    def seed(self) -> list[int]:
+        return [self._sample, *self.request.seed]
+
     def uniforms(self, count: int) -> list[float]:
         """The random numbers for the next tokens."""
         stop = self.fed + count
         if stop > len(self._uniforms):
-            generator = np.random.default_rng([self._sample, *self.request.seed])
+            generator = np.random.default_rng(self.seed)
             self._uniforms = generator.random(2 * stop + 64, dtype=np.float32).tolist()
         return self._uniforms[self.fed : stop]
 
@@ -70,3 +80,22 @@ class Draft:
         self.finished = token in self._end_tokens or len(self.completion.tokens) == self.request.max_tokens
         if self.finished:
             self._uniforms = []
+
+
+class Drafter:
+    """Starts the drafts for requests, whichever engine writes them."""
+
+    def __init__(self, policy: Policy, end_tokens: Set[int]) -> None:
+        self._policy, self._end_tokens = policy, end_tokens
+
+    def start(self, requests: Sequence[Request]) -> list[list[Draft]]:
+        if any(request.form for request in requests):
+            self._guides.known_sets.clear()
+        return [[self._draft(request, sample) for sample in range(request.samples)] for request in requests]
+
+    def _draft(self, request: Request, sample: int) -> Draft:
+        return Draft(request, sample, self._end_tokens, self._guides.start(request.form) if request.form else None)
+
+    @cached_property
+    def _guides(self) -> Guides:
+        return Guides(self._policy.description.tokenizer, self._policy.vocabulary, self._end_tokens)

@@ -1,36 +1,31 @@
 """The sampler that runs in the training process, on the learner's own weights."""
 
 from collections.abc import Sequence, Set
-from functools import cached_property
 
 import torch
 
 from selfcast.models.distribution import Distribution
 from selfcast.models.policy import Policy
-from selfcast.sampling.draft import Draft
+from selfcast.sampling.draft import Drafter
 from selfcast.sampling.general import run_general
-from selfcast.sampling.guide import Guides
 from selfcast.sampling.protocol import Completion, Request
 from selfcast.sampling.tuned import run_tuned
 
 
 class EmbeddedSampler:
     def __init__(self, policy: Policy, end_tokens: Set[int], cache_tokens: int | None = None) -> None:
-        self._policy, self._end_tokens, self._cache_tokens = policy, end_tokens, cache_tokens
+        self._policy, self._drafter, self._cache_tokens = policy, Drafter(policy, end_tokens), cache_tokens
 
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request], distribution: Distribution) -> list[list[Completion]]:
-        groups = [[self._draft(request, sample) for sample in range(request.samples)] for request in requests]
+        groups = self._drafter.start(requests)
         if drafts := [draft for group in groups for draft in group]:
             run = run_tuned if self._policy.tuned else run_general
             run(self._policy, drafts, distribution, self._cache_tokens)
-        if any(request.form for request in requests):
-            self._guides.known_sets.clear()
         return [[draft.completion for draft in group] for group in groups]
 
-    def _draft(self, request: Request, sample: int) -> Draft:
-        return Draft(request, sample, self._end_tokens, self._guides.start(request.form) if request.form else None)
+    def sync(self) -> None:
+        """It has the learner's own weights."""
 
-    @cached_property
-    def _guides(self) -> Guides:
-        return Guides(self._policy.description.tokenizer, self._policy.vocabulary, self._end_tokens)
+    def release(self) -> None:
+        """It holds no memory between calls."""

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Set
+from dataclasses import dataclass
 
 import llguidance.hf
 import numpy as np
@@ -11,6 +12,18 @@ from transformers import PreTrainedTokenizerBase
 from selfcast.errors import SelfcastError, explained
 from selfcast.models.distribution import Allowed
 from selfcast.sampling.protocol import Form
+
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The free text or the object, for an engine that applies the restriction itself."""
+
+    grammar: str  # for llguidance: it allows what the guide allows, and forces what the guide inserts
+    written: int = 0  # how many of its tokens the response has already
+    most: int | None = None  # how many more it can have, if that is known
+    stop: str | None = None  # text that ends it early
 
 
 class Guides:
@@ -23,27 +36,27 @@ class Guides:
         special = [token for token, added in tokenizer.added_tokens_decoder.items() if added.special]
         is_text[[token for token in (*special, *end_tokens) if token < vocabulary]] = False
         self.text_tokens = np.packbits(is_text, bitorder="little").tobytes()
+        runs = np.flatnonzero(np.diff(is_text, prepend=False, append=False)).reshape(-1, 2)
+        self.text_rule = f"<[{','.join(f'{start}-{stop - 1}' for start, stop in runs)}]>"
         self.known_sets: dict[Allowed, Allowed] = {}  # equal sets become one object: each is kilobytes
         self._matchers: dict[str, LLMatcher] = {}
 
     def start(self, form: Form) -> "Guide":
-        schema = json.dumps(form.schema)
-        if schema not in self._matchers:
-            grammar = LLMatcher.grammar_from_json_schema(
-                schema, overrides={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-            )
-            self._matchers[schema] = LLMatcher(self.tokenizer, grammar, log_level=0)
-        return Guide(self, form, self._matchers[schema].deep_copy())
+        grammar = "start: %json " + json.dumps({**form.schema, "x-guidance": _LAYOUT})
+        if grammar not in self._matchers:
+            self._matchers[grammar] = LLMatcher(self.tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0)
+        return Guide(self, form, grammar, self._matchers[grammar].deep_copy())
 
 
 class Guide:
     """Call `insertions`, draw one token from `allowed`, pass it to `accept`, and repeat until the end token."""
 
-    def __init__(self, shared: Guides, form: Form, matcher: LLMatcher) -> None:
-        self._shared, self._form, self._matcher = shared, form, matcher
+    def __init__(self, shared: Guides, form: Form, grammar: str, matcher: LLMatcher) -> None:
+        self._shared, self._form, self._grammar, self._matcher = shared, form, grammar, matcher
         self._free_tokens_left = form.free_tokens
         self._tail = b""
         self._in_object = False
+        self._object_tokens = 0
         self.allowed = shared.text_tokens
 
     @property
@@ -51,9 +64,17 @@ class Guide:
         """For how many tokens `allowed` holds, unless the model closes its reasoning."""
         return 1 if self._in_object else self._free_tokens_left
 
+    @property
+    def stage(self) -> Stage:
+        if self._in_object:
+            return Stage(self._grammar, self._object_tokens)
+        grammar = f"start: {self._shared.text_rule}{{{self._free_tokens_left}}}"
+        return Stage(grammar, most=self._free_tokens_left, stop=self._form.closing)
+
     def accept(self, token: int) -> None:
         if self._in_object:
             self._matcher.consume_token(token)
+            self._object_tokens += 1
         else:
             self._tail = self._tail[-len(self._form.closing) :] + self._shared.tokenizer.decode_bytes([token])
             self._free_tokens_left -= 1
@@ -72,8 +93,8 @@ class Guide:
         return self._shared.tokenizer.tokenize_str(bridge) + self._forced()
 
     def _forced(self) -> list[int]:
-        tokens = self._matcher.compute_ff_tokens()
-        self._matcher.consume_tokens(tokens)
+        """One mask at a time, as vLLM goes: a whole run of forced text might be split into other tokens."""
+        tokens: list[int] = []
         while not self._matcher.is_stopped():
             allowed = self._matcher.compute_bitmask()[: len(self._shared.text_tokens)]
             bits = int.from_bytes(allowed, "little")
@@ -83,7 +104,7 @@ class Guide:
             if not bits:
                 break
             tokens.append(bits.bit_length() - 1)
-            self._matcher.consume_token(tokens[-1])
+            self.accept(tokens[-1])
         if self._matcher.is_error():
             reason = self._matcher.get_error().split("\n")[0]
             raise SelfcastError(f"this tokenizer cannot write a guided forecast ({reason}); try forecast.format=free")

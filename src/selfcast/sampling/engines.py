@@ -1,0 +1,52 @@
+"""Opening the sampler that the settings name."""
+
+from collections.abc import Iterator, Set
+from contextlib import ExitStack, closing, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+from selfcast.config.sampler import SamplerConfig
+from selfcast.errors import SelfcastError
+from selfcast.models.policy import Policy
+from selfcast.sampling.embedded import EmbeddedSampler
+from selfcast.sampling.protocol import Sampler
+from selfcast.sampling.vllm.client import Client
+from selfcast.sampling.vllm.local import local_engine
+from selfcast.sampling.vllm.sampler import VllmSampler
+from selfcast.sampling.vllm.server import ServerEngine
+from selfcast.sampling.vllm.server_checks import read_settings
+
+
+def require_engine(config: SamplerConfig) -> None:
+    """Fail before any weights are loaded if the engine is not there."""
+    if config.engine == "vllm" and not find_spec("vllm"):
+        raise SelfcastError("sampler.engine is vllm, which is not installed: pip install 'selfcast[vllm]'")
+    if config.engine == "vllm-server":
+        with closing(Client(config)) as client:
+            read_settings(client)
+
+
+@contextmanager
+def open_sampler(
+    policy: Policy,
+    end_tokens: Set[int],
+    config: SamplerConfig,
+    *,
+    cache_tokens: int | None,
+    longest: int,
+    scratch: Path,
+) -> Iterator[Sampler]:
+    """All ranks call it together, once the optimiser has its memory.
+
+    No prompt and its budget have more than `longest` tokens. `scratch` is a folder that may be made and deleted.
+    """
+    longest = min(longest, policy.description.context_length or longest)
+    with ExitStack() as stack:
+        if config.engine == "embedded":
+            yield EmbeddedSampler(policy, end_tokens, cache_tokens)
+        elif config.engine == "vllm":
+            engine = stack.enter_context(local_engine(policy, config, cache_tokens, longest))
+            yield VllmSampler(engine, policy, end_tokens)
+        else:
+            client = stack.enter_context(closing(Client(config)))
+            yield VllmSampler(ServerEngine(client, policy, longest, config.weights_folder, scratch), policy, end_tokens)

@@ -1,0 +1,1 @@
+"""vLLM as a sampler, in process or as a server."""

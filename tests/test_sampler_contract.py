@@ -1,0 +1,196 @@
+"""What every sampler must do. scale/test_vllm_contract.py runs the same tests on vLLM."""
+
+import json
+import random
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+import torch
+from tiny import EOS, TURN_END, load_plain, load_policy, make_model, plain_logprobs, random_tokens
+
+from selfcast import SelfcastError, parse_forecast
+from selfcast.config.sampler import SamplerConfig
+from selfcast.method.forecast import CLOSING, forecast_schema, longest_ending
+from selfcast.models.distribution import Distribution
+from selfcast.sampling.engines import open_sampler
+from selfcast.sampling.protocol import Form, Request
+
+ENDS = {EOS, TURN_END, *range(420, 430)}  # the last are in the model, but not in its tokenizer or its files
+LONGEST = 256
+FLOOR = 2e-3
+SCHEMA = forecast_schema(300, 2)
+
+
+def make_contract_model(folder, **overrides):
+    """Heads of a size that vLLM has kernels for, and sampling settings that must not be used."""
+    make_model(folder, **{"head_dim": 32, "tie_word_embeddings": True} | overrides)
+    settings = {"temperature": 0.1, "top_k": 2, "repetition_penalty": 9.0, "max_new_tokens": 2, "do_sample": True}
+    Path(folder, "generation_config.json").write_text(json.dumps(settings | {"eos_token_id": [EOS, *range(100, 200)]}))
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return make_contract_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def engine():
+    return SamplerConfig()
+
+
+@pytest.fixture(scope="module")
+def opened(model, engine, tmp_path_factory):
+    policy, scratch = load_policy(model), tmp_path_factory.mktemp("run") / "weights"
+    with open_sampler(policy, ENDS, engine, cache_tokens=8192, longest=LONGEST, scratch=scratch) as sampler:
+        yield policy, sampler
+
+
+@pytest.fixture
+def policy(opened):
+    """Its weights are put back after each test."""
+    policy, _ = opened
+    saved = {name: master.clone() for name, master in policy.masters.items()}
+    yield policy
+    for name, master in policy.masters.items():
+        master.copy_(saved[name])
+    policy.refresh()
+
+
+@pytest.fixture
+def sampler(opened, policy):
+    return opened[1]
+
+
+def sample(sampler, requests, **distribution):
+    sampler.sync()
+    groups = sampler.generate(requests, Distribution(**distribution))
+    assert [len(group) for group in groups] == [request.samples for request in requests]
+    return groups
+
+
+def uneven_requests():
+    rng = random.Random(0)
+    shapes = [(1, 5), (8, 40), (32, 1), (150, 33)]  # the last prompt fills a block of vLLM's prefix cache
+    return [Request(random_tokens(rng, size), 3, budget, (seed,)) for seed, (size, budget) in enumerate(shapes)]
+
+
+def gaps(plain, requests, groups, **distribution):
+    return [
+        abs(ours - theirs)
+        for request, group in zip(requests, groups, strict=True)
+        for one in group
+        for ours, theirs in zip(one.logprobs, plain_logprobs(plain, request.prompt, one, **distribution), strict=True)
+    ]
+
+
+@pytest.mark.parametrize("distribution", [{}, {"temperature": 0.7}, {"temperature": 1.3, "top_p": 0.8}])
+def test_logprobs_are_those_of_the_distribution_drawn_from(sampler, model, distribution):
+    requests = uneven_requests()
+    assert max(gaps(load_plain(model), requests, sample(sampler, requests, **distribution), **distribution)) < FLOOR
+
+
+def test_greedy_takes_the_likeliest_token_and_scores_it_at_temperature_one(sampler, model):
+    requests, plain = uneven_requests(), load_plain(model)
+    groups = sample(sampler, requests, temperature=0)
+    for request, group in zip(requests, groups, strict=True):
+        logits = plain(torch.tensor([[*request.prompt, *group[0].tokens]])).logits[0, len(request.prompt) - 1 : -1]
+        assert [one.tokens for one in group] == [logits.argmax(-1).tolist()] * 3
+    assert max(gaps(plain, requests, groups)) < FLOOR
+
+
+def test_tokens_are_drawn_as_often_as_their_logprobs_say(sampler):
+    [group] = sample(sampler, [Request([5, 6], 400, 1, (0,))], temperature=0.3, top_p=0.7)
+    shares = {one.tokens[0]: torch.tensor(one.logprobs[0]).exp().item() for one in group}
+    assert len(shares) > 2 and sum(shares.values()) == pytest.approx(1, abs=0.02)
+    for token, share in shares.items():
+        assert fmean(one.tokens == [token] for one in group) == pytest.approx(share, abs=0.08)
+
+
+def test_each_budget_and_every_end_token_stops_a_sample_and_nothing_else_does(sampler):
+    requests = [Request([5, 6], 30, budget, (budget,)) for budget in (3, 40)] + [Request([7] * 250, 2, 6, (0,))]
+    groups = sample(sampler, requests)
+    for request, group in zip(requests, groups, strict=True):
+        for one in group:
+            assert ENDS.isdisjoint(one.tokens[:-1]) and len(one.tokens) <= request.max_tokens
+            assert (one.stop == "end") == (one.tokens[-1] in ENDS)
+            assert one.stop == "end" or len(one.tokens) == request.max_tokens
+            assert not one.inserted and not one.allowed
+    assert len({one.tokens[-1] for one in groups[1] if one.stop == "end"}) > 3
+    assert any(one.stop == "length" for one in groups[1])
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_its_batch(sampler):
+    def tokens(requests):
+        return [tuple(one.tokens) for one in sample(sampler, requests)[0]]
+
+    request = Request([5, 6], 6, 12, (1, 2))
+    assert tokens([request]) == tokens([request, *uneven_requests()])
+    assert len({*tokens([request]), *tokens([Request([5, 6], 6, 12, (1, 3))])}) == 12
+
+
+def test_a_rank_may_have_no_requests(sampler):
+    assert sample(sampler, []) == []
+
+
+@pytest.mark.parametrize(("free", "distribution"), [(5, {}), (0, {}), (3, {"temperature": 0.7, "top_p": 0.9})])
+def test_forms_are_filled_and_scored_under_their_restrictions(sampler, policy, model, free, distribution):
+    form = Form(free, CLOSING, SCHEMA, EOS)
+    requests = [Request([5, 6, 7], 8, free + longest_ending(300, 2), (0,), form), Request([5], 2, 9, (1,))]
+    groups = sample(sampler, requests, **distribution)
+    decode = policy.description.tokenizer.decode
+    for one in groups[0]:
+        assert one.stop == "end" and one.tokens[-1] == EOS
+        assert parse_forecast("<meta>" + decode(one.tokens), max_length=300).valid
+        assert decode([one.tokens[at] for at in sorted(one.inserted)]).lstrip().startswith('</meta>\n{"pass_rate')
+        assert min(one.inserted) == free
+        assert one.allowed.keys() == set(range(len(one.tokens))) - one.inserted
+    assert max(gaps(load_plain(model), requests, groups, **distribution)) < FLOOR
+
+
+@pytest.mark.parametrize("budget", [2, 6, 45])
+def test_a_budget_cuts_a_form_short_in_any_part(sampler, budget):
+    [group] = sample(sampler, [Request([5, 6, 7], 3, budget, (0,), Form(4, CLOSING, SCHEMA, EOS))])
+    assert [(len(one.tokens), one.stop) for one in group] == [(budget, "length")] * 3
+
+
+def test_free_text_ends_where_the_model_closes_it(sampler, policy, model):
+    closing, decode = "t", policy.description.tokenizer.decode  # which a random model writes soon
+    requests = [Request([5, 6, 7], 6, 60 + longest_ending(300, 2), (0,), Form(60, closing, SCHEMA, EOS))]
+    groups = sample(sampler, requests)
+    for one in groups[0]:
+        free = one.tokens[: min(one.inserted)]
+        assert closing in decode(free[-1:]) and closing not in decode(free[:-1])
+        assert one.stop == "end"
+    assert max(gaps(load_plain(model), requests, groups)) < FLOOR
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_after_each_sync_the_gap_is_back_at_its_floor(sampler, policy, model, released):
+    requests, plain = uneven_requests(), load_plain(model)
+    groups = sample(sampler, requests)
+    for _ in range(2):
+        if released:
+            sampler.release()
+        for master in policy.masters.values():
+            master.add_(0.02 * torch.randn_like(master))
+        policy.refresh()
+        plain.load_state_dict(policy.masters, strict=False)
+        assert fmean(gaps(plain, requests, groups)) > 30 * FLOOR  # sampled from what are now stale weights
+        groups = sample(sampler, requests)
+        assert max(gaps(plain, requests, groups)) < FLOOR
+
+
+def test_it_samples_the_same_after_a_release_without_an_update(sampler):
+    before = sample(sampler, uneven_requests())
+    sampler.release()
+    sampler.release()
+    assert [one.tokens for one in sample(sampler, uneven_requests())[1]] == [one.tokens for one in before[1]]
+
+
+def test_damaged_weights_give_an_error(sampler, policy):
+    policy.masters["model.norm.weight"].fill_(torch.nan)
+    policy.refresh()
+    with pytest.raises(SelfcastError, match="not finite"):
+        sample(sampler, uneven_requests())
