@@ -16,6 +16,12 @@ class EmbeddedSampler:
     def __init__(self, policy: Policy, end_tokens: Set[int], cache_tokens: int | None = None) -> None:
         self._policy, self._drafter, self._cache_tokens = policy, Drafter(policy, end_tokens), cache_tokens
 
+    def sync(self) -> None:
+        self._policy.gather()
+
+    def release(self) -> None:
+        self._policy.release()
+
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request], distribution: Distribution) -> list[list[Completion]]:
         groups = self._drafter.start(requests)
