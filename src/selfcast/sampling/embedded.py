@@ -29,9 +29,3 @@ class EmbeddedSampler:
             run = run_tuned if self._policy.tuned else run_general
             run(self._policy, drafts, distribution, self._cache_tokens)
         return [[draft.completion for draft in group] for group in groups]
-
-    def sync(self) -> None:
-        """It has the learner's own weights."""
-
-    def release(self) -> None:
-        """It holds no memory between calls."""

@@ -1,7 +1,7 @@
 """Opening the sampler that the settings name."""
 
 from collections.abc import Iterator, Set
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -41,12 +41,12 @@ def open_sampler(
     No prompt and its budget have more than `longest` tokens. `scratch` is a folder that may be made and deleted.
     """
     longest = min(longest, policy.description.context_length or longest)
-    with ExitStack() as stack:
-        if config.engine == "embedded":
-            yield EmbeddedSampler(policy, end_tokens, cache_tokens)
-        elif config.engine == "vllm":
-            engine = stack.enter_context(local_engine(policy, config, cache_tokens, longest))
-            yield VllmSampler(engine, policy, end_tokens)
-        else:
-            client = stack.enter_context(closing(Client(config)))
-            yield VllmSampler(ServerEngine(client, policy, longest, config.weights_folder, scratch), policy, end_tokens)
+    if config.engine == "embedded":
+        yield EmbeddedSampler(policy, end_tokens, cache_tokens)
+    elif config.engine == "vllm":
+        with local_engine(policy, config, cache_tokens, longest) as engine:
+            yield VllmSampler(engine, policy, end_tokens, longest)
+    else:
+        with closing(Client(config)) as client:
+            server = ServerEngine(client, policy, longest, config.weights_folder, scratch)
+            yield VllmSampler(server, policy, end_tokens, longest)

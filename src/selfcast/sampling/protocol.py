@@ -47,11 +47,3 @@ class Sampler(Protocol):
     def generate(self, requests: Sequence[Request], distribution: Distribution) -> list[list[Completion]]:
         """For each request, in order, its completions."""
         ...
-
-    def sync(self) -> None:
-        """Get ready to sample from the policy's current weights. All ranks call it together, before `generate`."""
-        ...
-
-    def release(self) -> None:
-        """Give memory back until the next `sync`. All ranks call it."""
-        ...

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from selfcast.config.sampler import SamplerConfig
+from selfcast.distributed import ranks
 from selfcast.errors import SelfcastError, explained
 from selfcast.models.policy import Policy
 from selfcast.sampling.vllm.sampler import Job, Output
@@ -113,6 +114,8 @@ def _memory(policy: Policy, share: float, cache_tokens: int | None, longest: int
     if policy.device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(policy.device)
+        if ranks.count() > 1 and not policy.lockstep:  # the learner's gathered weights may stay while vLLM samples
+            free -= sum(weight.numel() for weight in policy.trained_model.parameters()) * policy.dtype.itemsize
         settings = {"enable_sleep_mode": True, "gpu_memory_utilization": share * free / total}
     else:
         cache_tokens = cache_tokens or _CPU_CACHE_BYTES // max(token_bytes, 4096)

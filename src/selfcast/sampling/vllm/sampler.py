@@ -39,9 +39,9 @@ class VllmSampler:
     A guided sample is a job for each stage. Its draft reads what comes back, and so knows each token's restriction.
     """
 
-    def __init__(self, engine: Engine, policy: Policy, end_tokens: Set[int]) -> None:
+    def __init__(self, engine: Engine, policy: Policy, end_tokens: Set[int], longest: int) -> None:
         self._engine, self._policy, self._end_tokens = engine, policy, sorted(end_tokens)
-        self._drafter = Drafter(policy, end_tokens)
+        self._drafter, self._longest = Drafter(policy, end_tokens), longest
         self._version: int | None = None
         self._ready = False
 
@@ -61,6 +61,9 @@ class VllmSampler:
             raise SelfcastError(f"vLLM cannot sample at a temperature between 0 and {_COLDEST}")
         if not distribution.temperature and distribution.top_p < 1:
             raise SelfcastError("vLLM cannot apply top_p at temperature 0")
+        needed = max((len(request.prompt) + request.max_tokens for request in requests), default=0)
+        if needed > self._longest:  # vLLM would cut the response short
+            raise SelfcastError(f"a prompt and its budget have {needed} tokens, but vLLM was set up for {self._longest}")
         groups = self._drafter.start(requests)
         drafts = [draft for group in groups for draft in group]
         while drafts := [draft for draft in drafts if not draft.finished]:

@@ -27,9 +27,9 @@ class ServerEngine:
     def __init__(self, client: Client, policy: Policy, longest: int, chosen_folder: str | None, scratch: Path) -> None:
         self._client, self._policy, self._longest = client, policy, longest
         self._folder = Path(chosen_folder or scratch).expanduser().resolve()
+        self._own_folder = not chosen_folder  # then what a killed run left in it goes too
         self._label: str | None = None
         self._untied = ranks.lead(self._inspect)
-        ranks.lead(partial(shutil.rmtree, scratch, ignore_errors=True))  # what a killed run left
 
     def run(self, jobs: Sequence[Job]) -> list[Output]:
         bodies = [{"token_ids": job.prompt, "sampling_params": job.settings} for job in jobs]
@@ -39,9 +39,9 @@ class ServerEngine:
             raise SelfcastError(f"{error}. Its log has the cause; {RESUME}") from None
 
     def load(self, changed: bool) -> None:
-        if ranks.lead(self._lacks_our_weights):
-            self._untied = ranks.lead(self._inspect)  # it may have been restarted with other options
-        elif not changed:
+        if ranks.lead(self._was_restarted):
+            self._untied = ranks.lead(self._inspect)  # its options may be others now
+        elif self._label and not changed:
             return
         self._label, label = None, ranks.lead(lambda: f"selfcast-{uuid4().hex}")
         folder = self._folder / label  # a new name, so that no cache of a network file system has old files for it
@@ -50,7 +50,7 @@ class ServerEngine:
             ranks.lead(partial(self._reload, folder))
         finally:
             if ranks.is_leader():
-                shutil.rmtree(folder, ignore_errors=True)
+                shutil.rmtree(self._folder if self._own_folder else folder, ignore_errors=True)
         self._label = label
 
     def release(self) -> None:
@@ -59,11 +59,13 @@ class ServerEngine:
     def _inspect(self) -> bool:
         return check_model(self._client.name, read_settings(self._client), self._policy.description, self._longest)
 
-    def _lacks_our_weights(self) -> bool:
-        label = self._client.call("/weight_info")["weight_version"]
-        if self._label and label not in (self._label, _FRESH):
+    def _was_restarted(self) -> bool:
+        if not self._label:
+            return False
+        label: str = self._client.call("/weight_info")["weight_version"]
+        if label not in (self._label, _FRESH):
             raise SelfcastError(f"another run has taken {self._client.name}: give each its own, {RESUME}")
-        return bool(label != self._label)
+        return label == _FRESH
 
     def _write(self, folder: Path) -> None:
         weights = weights_for(self._policy, self._untied)
