@@ -4,10 +4,13 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 from test_sampler_contract import make_contract_model
+
+from selfcast.config.sampler import SamplerConfig
+from selfcast.sampling.vllm.client import Client
 
 SERVER_OPTIONS = "--enable-scale-out --logprobs-mode processed_logprobs --structured-outputs-config.backend guidance"
 SERVER_VARIABLES = {
@@ -19,7 +22,6 @@ SERVER_VARIABLES = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # one process fewer to start
-    "TORCH_COMPILE_DISABLE": "1",  # vLLM would compile its ranking of tokens
     "OMP_NUM_THREADS": "1",
 }
 
@@ -37,7 +39,7 @@ class VllmServer:
             return
         command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", self.model]
         command += f"--host 127.0.0.1 --port {self.port} {SERVER_OPTIONS} --dtype float32 --enforce-eager".split()
-        command += ["--max-model-len", "2048", "--kv-cache-memory-bytes", str(64 << 20)]
+        command += ["--max-model-len", "4096", "--kv-cache-memory-bytes", str(64 << 20)]
         command += ["--distributed-executor-backend", "uni", "--hf-overrides", '{"tie_word_embeddings": false}']
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
@@ -47,16 +49,17 @@ class VllmServer:
         while "Application startup complete" not in self.log.read_text():
             assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()[-5000:]
             time.sleep(0.2)
+        with closing(Client(SamplerConfig(url=self.url))) as client:
+            self.first_label = client.call("/weight_info")["weight_version"]
 
     def send(self, number):
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, number)
 
     def kill(self):
-        if self.process:
+        if self.process and self.process.returncode is None:
             self.send(signal.SIGKILL)
             self.process.wait()
-            self.process = None
 
 
 @pytest.fixture(scope="session")

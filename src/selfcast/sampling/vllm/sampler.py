@@ -63,7 +63,9 @@ class VllmSampler:
             raise SelfcastError("vLLM cannot apply top_p at temperature 0")
         needed = max((len(request.prompt) + request.max_tokens for request in requests), default=0)
         if needed > self._longest:  # vLLM would cut the response short
-            raise SelfcastError(f"a prompt and its budget have {needed} tokens, but vLLM was set up for {self._longest}")
+            raise SelfcastError(
+                f"a prompt and its budget have {needed} tokens, but vLLM was set up for {self._longest}"
+            )
         groups = self._drafter.start(requests)
         drafts = [draft for group in groups for draft in group]
         while drafts := [draft for draft in drafts if not draft.finished]:

@@ -1,5 +1,6 @@
 """A vLLM server that the user runs, shared by all ranks."""
 
+import math
 import shutil
 from collections import deque
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from selfcast.sampling.vllm.server_checks import check_model, read_settings
 from selfcast.sampling.vllm.weights import weights_for, write_weights
 
 _FRESH = "default"  # the label of the weights that a server starts with
+_NOT_FINITE = -9999  # what a server sends for such a log-probability, which JSON cannot hold
 
 
 class ServerEngine:
@@ -98,7 +100,8 @@ class ServerEngine:
             raise SelfcastError(f"{self._client.name} broke off a sample: start it again, {RESUME}")
         if {span["version"] for span in choice.get("weight_versions") or ()} != {self._label}:
             raise self._stale()
-        return [(token["token_id"], token["logprob"]) for token in choice["logprobs"]["content"]]
+        tokens = choice["logprobs"]["content"]
+        return [(one["token_id"], one["logprob"] if one["logprob"] > _NOT_FINITE else math.nan) for one in tokens]
 
     def _stale(self) -> SelfcastError:
         return SelfcastError(

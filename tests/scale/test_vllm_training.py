@@ -1,0 +1,176 @@
+"""Whole runs with vLLM, and what happens when its server fails."""
+
+import os
+import signal
+import threading
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+from processes import SELFCAST, descendants, started, wait_for, write_config
+from test_sampler_contract import ENDS, FLOOR, gaps, make_contract_model, sample, uneven_requests
+from test_training import SHORT_FORECASTS, coin, without_times
+from tiny import load_plain, load_policy, make_model, read_jsonl
+
+import selfcast
+from selfcast import SelfcastError
+from selfcast.config.presets import METHODS
+from selfcast.config.sampler import SamplerConfig
+from selfcast.models.distribution import Distribution
+from selfcast.sampling.engines import open_sampler
+from selfcast.sampling.protocol import Request
+from selfcast.sampling.vllm import local, server as server_module, weights
+from selfcast.sampling.vllm.client import Client
+
+
+@pytest.fixture
+def settings(settings, tmp_path):
+    model = make_model(tmp_path / "model", head_dim=32, tie_word_embeddings=True)
+    return settings | {"model": model, "forecast": SHORT_FORECASTS, "eval": {"every": 0}, "lr": 1e-2}
+
+
+@pytest.fixture(params=["vllm", "vllm-server"])
+def engine(request):
+    address = {"url": request.getfixturevalue("server").url} if request.param == "vllm-server" else {}
+    return {"engine": request.param} | address
+
+
+def served(server, tmp_path, model=None, longest=256, **settings):
+    config, policy = SamplerConfig(engine="vllm-server", url=server.url, **settings), load_policy(model or server.model)
+    return open_sampler(policy, ENDS, config, cache_tokens=None, longest=longest, scratch=tmp_path / "weights")
+
+
+def assert_on_policy(metrics, floor=FLOOR):
+    updates = [line for line in metrics if line.get("grad_norm")]
+    assert len(updates) > 1
+    assert max(line["logprob_gap"] for line in updates) < floor
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_trains(settings, engine, method):
+    before = dict(os.environ)
+    result = selfcast.train(settings | {"method": method, "steps": 3, "sampler": engine}, reward=coin)
+    assert_on_policy(result.metrics)
+    assert all(line.get("forecast_valid", 1) == 1 for line in result.metrics)
+    assert not (result.folder / "weights").exists()
+    assert all(os.environ.get(name) == before.get(name) for name in ("LD_PRELOAD", "RANK", "GLOO_SOCKET_IFNAME"))
+
+
+def test_lora_trains(settings, engine):
+    changes = {"steps": 3, "sampler": engine, "lora": {"rank": 3}}
+    assert_on_policy(selfcast.train(settings | changes, reward=coin).metrics)
+
+
+def test_two_ranks_train_and_listen_on_loopback_only(settings, engine):
+    """With one problem a step, a rank has nothing to sample."""
+    changes = {"method": "mapr", "steps": 3, "problems_per_step": 1, "samples": 8, "sampler": engine}
+    metrics = Path(settings["out"], "metrics.jsonl")
+    with started([*SELFCAST, "train", write_config(settings | changes), "--nproc", 2]) as process:
+        wait_for(lambda: metrics.exists() and metrics.stat().st_size, process)
+        sockets = [one for child in descendants(process) for one in child.net_connections()]
+        output = process.communicate(timeout=300)[0]
+    assert process.returncode == 0, output
+    assert {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    assert_on_policy(read_jsonl(metrics))
+    assert load_plain(Path(settings["out"], "final"))
+
+
+def test_the_engine_in_process_refuses_to_sample_without_all_weights(settings, monkeypatch):
+    monkeypatch.setattr(local, "weights_for", lambda *arguments: list(weights.weights_for(*arguments))[1:])
+    with pytest.raises(SelfcastError, match=r"cannot take this model's weights.*embed_tokens"):
+        selfcast.train(settings | {"sampler": {"engine": "vllm"}}, reward=coin)
+
+
+def test_requests_that_vllm_would_alter_are_refused(server, tmp_path):
+    with served(server, tmp_path, longest=20) as sampler:
+        with pytest.raises(RuntimeError, match="sync"):
+            sampler.generate([], Distribution())
+        with pytest.raises(SelfcastError, match="21 tokens"):
+            sample(sampler, [Request([5], 1, 20, (0,))])
+        with pytest.raises(SelfcastError, match="temperature"):
+            sample(sampler, [], temperature=0.001)
+
+
+def test_a_server_with_another_model_or_a_short_context_is_refused(server, tmp_path):
+    other = make_contract_model(tmp_path / "other", num_hidden_layers=3)
+    longer = make_contract_model(tmp_path / "longer", max_position_embeddings=8192)
+    with pytest.raises(SelfcastError, match="num_hidden_layers is 2, not 3"), served(server, tmp_path, other):
+        pass
+    with pytest.raises(SelfcastError, match="--max-model-len 5000"), served(server, tmp_path, longer, longest=5000):
+        pass
+
+
+def test_a_folder_that_the_server_cannot_see_is_named_and_does_no_lasting_harm(server, tmp_path, monkeypatch):
+    shared, requests = tmp_path / "shared", uneven_requests()
+    shared.mkdir()
+    (shared / "notes.txt").write_text("mine")
+    monkeypatch.setattr(weights, "_SHARD_BYTES", 50_000)
+    with served(server, tmp_path, weights_folder=str(shared)) as sampler:
+        with monkeypatch.context() as patch, pytest.raises(SelfcastError, match="must see that folder"):
+            patch.setattr(server_module, "write_weights", lambda *_: None)
+            sampler.sync()
+        assert max(gaps(load_plain(server.model), requests, sample(sampler, requests))) < FLOOR
+    assert [path.name for path in shared.iterdir()] == ["notes.txt"]
+
+
+def test_a_run_never_samples_from_another_runs_weights(server, tmp_path):
+    with served(server, tmp_path / "first") as first, served(server, tmp_path / "second") as second:
+        first.sync()
+        second.sync()
+        with pytest.raises(SelfcastError, match="no longer has this run's weights"):
+            first.generate(uneven_requests(), Distribution())
+        with pytest.raises(SelfcastError, match="another run"):
+            first.sync()
+
+
+def test_a_frozen_server_times_out_and_ctrl_c_does_not_wait_for_it(server, tmp_path):
+    with served(server, tmp_path) as sampler:
+        sampler.sync()
+        server.send(signal.SIGSTOP)
+        try:
+            hasty = Client(SamplerConfig(url=server.url, timeout=0.3))
+            with closing(hasty), pytest.raises(SelfcastError, match=r"no answer for 0\.3 s"):
+                hasty.call("/weight_info")
+            threading.Timer(0.3, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+            with pytest.raises(KeyboardInterrupt):
+                sampler.generate(uneven_requests(), Distribution())
+        finally:
+            server.send(signal.SIGCONT)
+
+
+def test_a_server_that_dies_mid_step_loses_no_checkpoint(settings, server, tmp_path):
+    engine = {"engine": "vllm-server", "url": server.url, "retries": 1}
+    settings |= {"steps": 4, "sampler": engine, "checkpoint": {"every": 1}}
+    whole = selfcast.train(settings | {"out": str(tmp_path / "whole")}, reward=coin)
+    run, steps = server_module.ServerEngine.run, []
+
+    def dying(self, jobs):
+        if len(steps) == 2:
+            server.send(signal.SIGSTOP)  # so that the requests are open when it dies
+            threading.Timer(0.3, server.kill).start()
+        return run(self, jobs)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SelfcastError, match=r"lost the vLLM server.*resumes"):
+        patch.setattr(server_module.ServerEngine, "run", dying)
+        selfcast.train(settings, reward=coin, on_step=steps.append)
+    assert max(Path(settings["out"], "checkpoints").glob("step-*")).name.startswith("step-000002")
+    with pytest.raises(SelfcastError, match="cannot reach"):
+        selfcast.train(settings, reward=coin)
+
+    server.start()
+    resumed = selfcast.train(settings, reward=coin)
+    assert_on_policy(resumed.metrics)
+    assert without_times(resumed.metrics) == [pytest.approx(line, abs=1e-4) for line in without_times(whole.metrics)]
+
+
+def test_a_server_that_is_back_on_its_first_weights_gets_ours_again(server, tmp_path):
+    """Puts it in the state that a restart leaves, without the wait."""
+    other, requests = make_contract_model(tmp_path / "other", initializer_range=0.1), uneven_requests()
+    with served(server, tmp_path, other) as sampler, closing(Client(SamplerConfig(url=server.url))) as client:
+        sampler.sync()
+        client.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": server.model}})
+        client.call("/update_weight_version", {"new_version": server.first_label})
+        with pytest.raises(SelfcastError, match="restarted"):
+            sampler.generate(requests, Distribution())
+        assert max(gaps(load_plain(other), requests, sample(sampler, requests))) < FLOOR
