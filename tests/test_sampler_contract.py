@@ -130,6 +130,12 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_batch(sampler):
     assert len({*tokens([request]), *tokens([Request([5, 6], 6, 12, (1, 3))])}) == 12
 
 
+def test_more_prompts_than_the_engine_takes_at_once(sampler, model):
+    rng = random.Random(1)
+    requests = [Request(random_tokens(rng, 243), 1, 2, (seed,)) for seed in range(45)]
+    assert max(gaps(load_plain(model), requests, sample(sampler, requests))) < FLOOR
+
+
 def test_a_rank_may_have_no_requests(sampler):
     assert sample(sampler, []) == []
 

@@ -39,6 +39,7 @@ class VllmServer:
             return
         command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", self.model]
         command += f"--host 127.0.0.1 --port {self.port} {SERVER_OPTIONS} --dtype float32 --enforce-eager".split()
+        command += ["--no-enable-chunked-prefill"]
         command += ["--max-model-len", "4096", "--kv-cache-memory-bytes", str(64 << 20)]
         command += ["--distributed-executor-backend", "uni", "--hf-overrides", '{"tie_word_embeddings": false}']
         with self.log.open("w") as log:

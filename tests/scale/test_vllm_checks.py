@@ -41,9 +41,11 @@ def fake():
         server.shutdown()
 
 
-def described(logprobs="processed_logprobs", backend="guidance", parser=""):
+def described(logprobs="processed_logprobs", backend="guidance", parser="", device="cuda"):
     grammars = {"backend": backend, "reasoning_parser": parser}
-    return 200, {"vllm_config": {"model_config": {"logprobs_mode": logprobs}, "structured_outputs_config": grammars}}
+    config = {"model_config": {"logprobs_mode": logprobs}, "structured_outputs_config": grammars}
+    config |= {"device_config": {"device": device}, "scheduler_config": {"enable_chunked_prefill": True}}
+    return 200, {"vllm_config": config}
 
 
 @pytest.mark.parametrize(
@@ -54,6 +56,7 @@ def described(logprobs="processed_logprobs", backend="guidance", parser=""):
         ({INFO: (401, {"error": {"message": "who?"}})}, r"HTTP 401: who\?"),
         ({INFO: described(), ABORT: (403, {})}, "started with --enable-scale-out$"),
         ({INFO: described("raw_logprobs", "auto"), ABORT: (200, None)}, "with --logprobs-mode .*backend guidance"),
+        ({INFO: described(device="cpu"), ABORT: (200, None)}, "with --no-enable-chunked-prefill$"),
         ({INFO: described(parser="qwen3"), ABORT: (200, None)}, "without --reasoning-parser"),
     ],
 )

@@ -20,7 +20,8 @@ from selfcast.config.sampler import SamplerConfig
 from selfcast.models.distribution import Distribution
 from selfcast.sampling.engines import open_sampler
 from selfcast.sampling.protocol import Request
-from selfcast.sampling.vllm import local, server as server_module, weights
+from selfcast.sampling.vllm import local, weights
+from selfcast.sampling.vllm import server as server_module
 from selfcast.sampling.vllm.client import Client
 
 
@@ -74,6 +75,23 @@ def test_two_ranks_train_and_listen_on_loopback_only(settings, engine):
     assert {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
     assert_on_policy(read_jsonl(metrics))
     assert load_plain(Path(settings["out"], "final"))
+
+
+def test_ctrl_c_ends_sampling_in_process_and_the_run_resumes(settings, monkeypatch):
+    settings |= {"steps": 3, "sampler": {"engine": "vllm"}}
+    steps = []
+
+    def interrupt_in_vllm(metrics):
+        from vllm.v1.core.sched.scheduler import Scheduler
+
+        steps.append(metrics)
+        patch.setattr(Scheduler, "update_from_output", lambda *_: signal.raise_signal(signal.SIGINT))
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        selfcast.train(settings, reward=coin, on_step=interrupt_in_vllm)
+    resumed = selfcast.train(settings, reward=coin, on_step=steps.append)
+    assert [line["step"] for line in steps] == [1, 2, 3]
+    assert_on_policy(resumed.metrics)
 
 
 def test_the_engine_in_process_refuses_to_sample_without_all_weights(settings, monkeypatch):

@@ -4,7 +4,7 @@ import logging
 import os
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -25,6 +25,8 @@ _DEFAULTS = {
     "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",
 }
+# On CPU, vLLM crashes when it splits the prompt of a request that has a seed.
+_ON_CPU = {"enforce_eager": True, "hf_overrides": UNTIED, "enable_chunked_prefill": False}
 _CPU_CACHE_BYTES = 1 << 30  # small, as it stays during the update
 _SPARE_TOKENS = 512  # the cache has whole blocks, and keeps one back
 _RELOAD_LOG = "vllm.model_executor.model_loader.reload.inplace"
@@ -32,13 +34,13 @@ _RELOAD_LOG = "vllm.model_executor.model_loader.reload.inplace"
 
 class LocalEngine:
     def __init__(self, llm: Any, policy: Policy) -> None:
-        self.llm, self._policy = llm, policy
+        self._llm, self._policy = llm, policy
         self._asleep = False
 
     def run(self, jobs: Sequence[Job]) -> list[Output]:
         prompts = [{"prompt_token_ids": job.prompt} for job in jobs]
         with explained("vLLM failed to sample", ValueError):
-            results = self.llm.generate(prompts, [_parameters(**job.settings) for job in jobs], use_tqdm=False)
+            results = self._llm.generate(prompts, [_parameters(**job.settings) for job in jobs], use_tqdm=False)
         samples = (result.outputs[0] for result in results)
         return [list(zip(sample.token_ids, sample.logprobs.logprobs, strict=True)) for sample in samples]
 
@@ -46,20 +48,30 @@ class LocalEngine:
         if not (changed or self._asleep):
             return
         if self._asleep:
-            torch.cuda.empty_cache()  # vLLM maps its memory itself, and cannot use what PyTorch keeps
             with explained("vLLM cannot get its memory back (lower sampler.memory_share)", RuntimeError):
-                self.llm.wake_up()
-            self._asleep = False
-        untied = not getattr(self.llm.model_config.hf_config, "tie_word_embeddings", False)
+                self._wake()
+        untied = not getattr(self._llm.model_config.hf_config, "tie_word_embeddings", False)
         with explained("vLLM cannot take this model's weights", ValueError, KeyError), _all_weights_required():
-            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights_for(self._policy, untied)})
-        if not self.llm.reset_prefix_cache(reset_running_requests=True):
+            self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights_for(self._policy, untied)})
+        if not self._llm.reset_prefix_cache(reset_running_requests=True):
             raise SelfcastError("vLLM did not drop the keys and values of the old weights")
 
     def release(self) -> None:
         if not self._asleep:
-            self.llm.sleep(level=2)  # drops the weights too, which are about to change; frees nothing on CPU
+            self._llm.sleep(level=2)  # drops the weights too, which are about to change; frees nothing on CPU
             self._asleep = True
+
+    def close(self) -> None:
+        """Stops the worker alone: the engine's own shutdown would destroy the process group, which the ranks need."""
+        if self._asleep:
+            with suppress(RuntimeError):  # must not hide the error that ends the run
+                self._wake()  # so that no memory is unmapped twice
+        self._llm.collective_rpc("shutdown")
+
+    def _wake(self) -> None:
+        torch.cuda.empty_cache()  # vLLM maps its memory itself, and cannot use what PyTorch keeps
+        self._llm.wake_up()
+        self._asleep = False
 
 
 @contextmanager
@@ -81,9 +93,8 @@ def local_engine(
     with ExitStack() as stack:
         with _process_settings_kept():
             if not dist.is_initialized():
-                os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(
-                    1
-                )  # loopback
+                loopback = socket.if_indextoname(1)
+                os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
                 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
                 stack.callback(parallel_state.destroy_distributed_environment)
             stack.callback(parallel_state.destroy_model_parallel)
@@ -99,13 +110,10 @@ def local_engine(
                     generation_config="vllm",
                     logprobs_mode="processed_logprobs",
                     structured_outputs_config={"backend": "guidance"},
-                    enforce_eager=config.eager or policy.device.type == "cpu",
-                    hf_overrides=UNTIED if policy.device.type == "cpu" else {},
+                    **(_ON_CPU if policy.device.type == "cpu" else {"enforce_eager": config.eager}),
                     **_memory(policy, config.memory_share, cache_tokens, longest),
                 )
-        # The engine's own shutdown would destroy the process group, which the ranks still need.
-        stack.callback(llm.collective_rpc, "shutdown")
-        yield LocalEngine(llm, policy)
+        yield stack.enter_context(closing(LocalEngine(llm, policy)))
 
 
 def _memory(policy: Policy, share: float, cache_tokens: int | None, longest: int) -> dict[str, Any]:

@@ -38,7 +38,7 @@ class ServerEngine:
         try:
             return self._client.call_each("/inference/v1/generate", bodies, self._output)
         except Refused as error:
-            raise SelfcastError(f"{error}. Its log has the cause; {RESUME}") from None
+            raise SelfcastError(f"{str(error).rstrip('.')}. Its log has the cause; {RESUME}") from None
 
     def load(self, changed: bool) -> None:
         if ranks.lead(self._was_restarted):

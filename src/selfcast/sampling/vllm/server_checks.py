@@ -53,10 +53,13 @@ def read_settings(client: Client) -> ServerSettings:
     with explained(f"{client.name} does not describe itself as vLLM 0.32 does", KeyError, TypeError):
         config = info["vllm_config"]
         model, grammars = config["model_config"], config["structured_outputs_config"]
+        on_cpu = config["device_config"]["device"] == "cpu"
         present = {
             "--enable-scale-out": _takes_tokens(client),
             "--logprobs-mode processed_logprobs": model["logprobs_mode"] == "processed_logprobs",
             "--structured-outputs-config.backend guidance": grammars["backend"] == "guidance",
+            # On CPU it would crash at the first prompt that it splits.
+            "--no-enable-chunked-prefill": not (on_cpu and config["scheduler_config"]["enable_chunked_prefill"]),
         }
         if missing := [option for option, found in present.items() if not found]:
             raise SelfcastError(f"{client.name} has to be started with {' '.join(missing)}")
@@ -67,8 +70,8 @@ def read_settings(client: Client) -> ServerSettings:
             model["served_model_name"],
             model["max_model_len"],
             model["hf_overrides"],
-            on_cpu=config["device_config"]["device"] == "cpu",
-            untied_by_checkpoint=model["word_embeddings_untied_by_checkpoint"],
+            on_cpu,
+            model["word_embeddings_untied_by_checkpoint"],
         )
 
 
