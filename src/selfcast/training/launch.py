@@ -22,7 +22,7 @@ from selfcast.runs.checkpoints import load_checkpoint, load_state, newest_checkp
 from selfcast.runs.folder import Metrics, RunFolder
 from selfcast.runs.head_file import save_head
 from selfcast.runs.records import differences
-from selfcast.sampling.embedded import EmbeddedSampler
+from selfcast.sampling.engines import open_sampler, require_engine
 from selfcast.sampling.spread import SpreadSampler
 from selfcast.tasks.rewards import Judge
 from selfcast.training.choosing import Chooser
@@ -47,6 +47,7 @@ def launch(setup: Setup, judge: Judge, on_step: Callable[[Metrics], None]) -> li
         checkpoint = newest_checkpoint(folder.checkpoints)
         progress = _progress(checkpoint, folder, config.steps)
 
+        ranks.gather(lambda: require_engine(config.sampler))
         log.info(f"Training {setup.overview()}.")
         policy = _load_policy(setup)
         learner = Learner(policy, config)
@@ -55,7 +56,15 @@ def launch(setup: Setup, judge: Judge, on_step: Callable[[Metrics], None]) -> li
             load_state(checkpoint, learner.optimizer.state(), setup.model.name)
             policy.refresh()
         history = ranks.lead(lambda: folder.begin(config, fingerprints, progress.step))
-        sampler = SpreadSampler(EmbeddedSampler(policy, setup.prompter.end_tokens, config.compute.cache_tokens))
+        engine = open_sampler(
+            policy,
+            setup.prompter.end_tokens,
+            config.sampler,
+            cache_tokens=config.compute.cache_tokens,
+            longest=setup.longest,
+            scratch=folder.path / "weights",
+        )
+        sampler = SpreadSampler(stack.enter_context(engine))
         chooser = Chooser(setup, partial(spread_states, policy, sampler), progress)
         trainer = Trainer(setup, chooser, sampler, learner, partial(spread_judge, judge), folder, progress)
         with deferred_signals():

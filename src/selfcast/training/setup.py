@@ -16,6 +16,8 @@ from selfcast.tasks.data.splits import Splits
 from selfcast.tasks.problem import Problem
 from selfcast.tasks.prompts import Prompter
 
+_SPARE_TOKENS = 256  # for hints, and for a problem that splits into other tokens within the forecast prompt
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -25,6 +27,7 @@ class Setup:
     splits: Splits
     device: torch.device
     dtype: torch.dtype
+    longest: int  # no prompt and its budget have more tokens
 
     def overview(self) -> str:
         prompts = "the chat template" if self.prompter.chat else "plain prompts"
@@ -44,30 +47,32 @@ def prepare(config: Config, splits: Splits) -> Setup:
     device = pick_device(config.compute.device)
     model = describe_model(config.model)
     prompter = Prompter(model.tokenizer, model.end_tokens, config.prompt)
-    limit, reason = _prompt_limit(config, model, prompter, splits.training[0])
+    limit, needed, reason = _prompt_limit(config, model, prompter, splits.training[0])
 
     def fitting(dataset: Dataset, name: str) -> Dataset:
         kept = without_overlong(dataset, lambda problem: len(prompter.solution_prompt(problem)), limit, reason)
         return report(kept, name, known=dataset.findings) if dataset else dataset
 
     training, held_out = fitting(splits.training, "the training data"), fitting(splits.held_out, "the held-out data")
-    return Setup(
-        config, model, prompter, Splits(training, held_out), device, pick_dtype(config.compute.precision, device)
-    )
+    dtype, longest = pick_dtype(config.compute.precision, device), limit + needed + _SPARE_TOKENS
+    longest = min(longest, model.context_length or longest)
+    return Setup(config, model, prompter, Splits(training, held_out), device, dtype, longest)
 
 
-def _prompt_limit(config: Config, model: ModelDescription, prompter: Prompter, example: Problem) -> tuple[int, str]:
-    """The most tokens in a solution prompt, and the reason to give for a longer one."""
+def _prompt_limit(
+    config: Config, model: ModelDescription, prompter: Prompter, example: Problem
+) -> tuple[int, int, str]:
+    """The most tokens in a solution prompt, the room needed beyond it, and the reason to give for a longer one."""
     needed, remedy = config.max_new_tokens, "max_new_tokens"
     if config.forecast.enabled:
         forecast = prompter.encode_prompt(prompter.forecast_text(example, config))
         needed = max(needed, len(forecast) - len(prompter.solution_prompt(example)) + forecast_budget(config))
         remedy += ", forecast.reasoning_tokens or forecast.max_notions"
     if model.context_length is None or model.context_length - needed >= config.prompt.max_tokens:
-        return config.prompt.max_tokens, f"prompt longer than prompt.max_tokens = {config.prompt.max_tokens}"
+        return config.prompt.max_tokens, needed, f"prompt longer than prompt.max_tokens = {config.prompt.max_tokens}"
     reason = (
         f"the model's context of {model.context_length} tokens must hold the prompt and {needed} more; lower {remedy}"
     )
     if model.context_length <= needed:
         raise SelfcastError(reason)
-    return model.context_length - needed, reason
+    return model.context_length - needed, needed, reason

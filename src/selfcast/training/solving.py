@@ -15,7 +15,7 @@ _TRAINING_STREAM, _EVALUATION_STREAM = 0, 1
 class Solver:
     def __init__(self, setup: Setup, sampler: Sampler, judge: Judge) -> None:
         self._config, self._prompter, self._held_out = setup.config, setup.prompter, setup.splits.held_out
-        self._context = setup.model.context_length
+        self._longest = setup.longest
         self._sampler, self._judge = sampler, judge
 
     def solve(self, groups: Sequence[Group]) -> None:
@@ -51,6 +51,6 @@ class Solver:
 
     def _prompt(self, group: Group) -> list[int]:
         prompt = self._prompter.solution_prompt(group.problem, group.hints)
-        if self._context and len(prompt) + self._config.max_new_tokens > self._context:  # no room for the hints
+        if len(prompt) + self._config.max_new_tokens > self._longest:  # no room for the hints
             return self._prompter.solution_prompt(group.problem)
         return prompt
