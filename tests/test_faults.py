@@ -16,6 +16,7 @@ import selfcast
 from selfcast import SelfcastError
 from selfcast.config.presets import METHODS
 
+pytestmark = pytest.mark.slow
 SCRIPTS = Path(__file__).with_name("faults")
 
 

@@ -20,7 +20,7 @@ from selfcast.sampling.vllm.server_checks import read_settings
 def require_engine(config: SamplerConfig) -> None:
     """Fail before any weights are loaded if the engine is not there."""
     if config.engine == "vllm" and not find_spec("vllm"):
-        raise SelfcastError("sampler.engine is vllm, which is not installed: pip install 'selfcast[vllm]'")
+        raise SelfcastError("sampler.engine is vllm, which is not installed: install selfcast with its `vllm` extra")
     if config.engine == "vllm-server":
         with closing(Client(config)) as client:
             read_settings(client)

@@ -13,6 +13,7 @@ from selfcast.models.geometry import Geometry
 from selfcast.models.hardware import CPU_WORKING_MEMORY, GPU_WORKING_SHARE, device_memory
 from selfcast.models.loading import skeleton
 from selfcast.models.lora import Adapters
+from selfcast.sampling.vllm.local import CPU_CACHE_BYTES
 
 # Python and its libraries; on a GPU, an allowance for the CUDA context, NCCL and graphs.
 _RUNTIME = {"cpu": 0.8e9, "cuda": 2e9}
@@ -89,9 +90,13 @@ def estimate(config: Config, sizes: Sizes, machine: Machine, prompt: int, longes
         free = machine.capacity - lasting - fixed
         return CPU_WORKING_MEMORY if machine.kind == "cpu" else GPU_WORKING_SHARE * free
 
-    cached = 0 if config.sampler.engine == "vllm-server" else geometry.cache_bytes(dtype)
+    engine = config.sampler.engine
+    vllm_on_gpu = engine == "vllm" and machine.kind == "cuda"
+    cached = geometry.cache_bytes(dtype) if engine == "embedded" or vllm_on_gpu else 0
     least_cache = longest * cached
     cache = min(step * cached, compute.cache_tokens * cached if compute.cache_tokens else room(for_sampling))
+    if vllm_on_gpu and not compute.cache_tokens:
+        cache = config.sampler.memory_share * (machine.capacity - lasting) - for_sampling
     # With whole layers recomputed, only their inputs are kept, and one layer's activations.
     least_activations = longest * (geometry.layers * geometry.width * dtype.itemsize + 2 * per_token / geometry.layers)
     usual = min(step, max(BEST_SIZE[machine.kind] * 5 / 4, longest))
@@ -113,7 +118,11 @@ def _weights(config: Config, sizes: Sizes, machine: Machine) -> tuple[float, flo
     trained_share, sharded = sizes.trained / sizes.total, machine.ranks > 1
     lasting = _RUNTIME[machine.kind] + (16 * sizes.trained + frozen) / machine.ranks
     packed = engine == "embedded" and machine.kind == "cpu" and size == 2
-    sampling = copy * (packed + (engine == "vllm"))
+    sampling = copy * packed
+    if engine == "vllm" and machine.kind == "cpu":  # there it cannot give memory back
+        lasting += _RUNTIME["cpu"] + copy + size * sizes.output_layer + CPU_CACHE_BYTES
+    elif engine == "vllm":
+        sampling = copy
     learning = 0.0 if config.lora.rank else 2.0 * size * sizes.output_layer  # its gradient, and the embedding's
     if not sharded:
         lasting += size * sizes.trained * ((size < 4) + bool(config.loss.kl))

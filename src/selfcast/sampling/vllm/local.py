@@ -27,7 +27,7 @@ _DEFAULTS = {
 }
 # On CPU, vLLM crashes when it splits the prompt of a request that has a seed.
 _ON_CPU = {"enforce_eager": True, "hf_overrides": UNTIED, "enable_chunked_prefill": False}
-_CPU_CACHE_BYTES = 1 << 30  # small, as it stays during the update
+CPU_CACHE_BYTES = 1 << 30  # small, as it stays during the update
 _SPARE_TOKENS = 512  # the cache has whole blocks, and keeps one back
 _RELOAD_LOG = "vllm.model_executor.model_loader.reload.inplace"
 
@@ -126,7 +126,7 @@ def _memory(policy: Policy, share: float, cache_tokens: int | None, longest: int
             free -= sum(weight.numel() for weight in policy.trained_model.parameters()) * policy.dtype.itemsize
         settings = {"enable_sleep_mode": True, "gpu_memory_utilization": share * free / total}
     else:
-        cache_tokens = cache_tokens or _CPU_CACHE_BYTES // max(token_bytes, 4096)
+        cache_tokens = cache_tokens or CPU_CACHE_BYTES // max(token_bytes, 4096)
     if cache_tokens:
         settings["kv_cache_memory_bytes"] = max(cache_tokens, longest + _SPARE_TOKENS) * token_bytes
     return settings
