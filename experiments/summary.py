@@ -2,27 +2,18 @@
 
 import json
 import sys
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from statistics import fmean, stdev
-from typing import Any
 
 import numpy as np
 
 from experiments.run import CANDIDATES, CONTROLS, USELESS, is_finished, tuning_folder, tuning_score
-from selfcast.evaluation.estimates import mean_score
-from selfcast.method.advantages import has_signal
-from selfcast.method.forecast import PASS_RATE_SCALE
-from selfcast.method.steering import Tally
-from selfcast.runs.folder import Metrics, RunFolder
+from selfcast.reporting.forecasts import Kind, chosen_and_audited, pairs, share_of, squared_errors, tallies
+from selfcast.reporting.pools import Pool, Run, read_pools
+from selfcast.reporting.seeds import ACCURACY, SECONDS, TOKENS, Cost, Curves, curves, goals, plus_minus, reaching
+from selfcast.runs.folder import RunFolder
 
-Runs = dict[str, list[RunFolder]]
-_T_95 = dict(
-    enumerate([12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262], 2)
-)  # Student's, by the number of seeds
-_WINDOW = 6  # steps that share a constant forecast
+Pools = dict[str, Pool]
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -30,162 +21,118 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -
     print(f"\n### {title}\n\n" + "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines))
 
 
-def over_seeds(values: Sequence[float], scale: float = 1, digits: int = 1) -> str:
-    interval = f" ± {scale * _T_95[len(values)] * stdev(values) / len(values) ** 0.5:.{digits}f}" if values[1:] else ""
-    return f"{scale * fmean(values):.{digits}f}{interval}"
-
-
 def share(count: int, total: int) -> str:
     if not total:
         return "none"
-    estimate = mean_score([1] * count + [0] * (total - count))
+    estimate = share_of(count, total)
     return f"{count}/{total} = {estimate.value:.3f} ({estimate.low:.3f} to {estimate.high:.3f})"
 
 
-def curve(run: RunFolder) -> np.ndarray:
-    """A row of tokens, seconds and accuracy for each evaluation."""
-    lines = [line for line in run.read_metrics() if "eval_accuracy" in line]
-    return np.array([[line[name] for name in ("generated_tokens", "seconds", "eval_accuracy")] for line in lines])
+def cost(point: Cost | None) -> str:
+    return "never" if point is None else f"{point.tokens / 1000:.1f}k, {point.seconds:.0f} s"
 
 
-def first_reaching(points: np.ndarray, accuracy: float) -> np.ndarray | None:
-    """Interpolated between evaluations."""
-    if points[0, 2] >= accuracy:
-        return points[0]
-    for before, after in pairwise(points):
-        if before[2] < accuracy <= after[2] + 1e-9:
-            return before + (after - before) * (accuracy - before[2]) / (after[2] - before[2])
-    return None
+def cost_cells(own: Curves, goal: float) -> list[str]:
+    reached = reaching(own, goal)
+    means = ["", ""]
+    if costs := reached.by_all:
+        means = [plus_minus([one.tokens for one in costs], 0.001), plus_minus([one.seconds for one in costs], digits=0)]
+    return [cost(reached.on_mean_curve), "; ".join(map(cost, reached.by_seed)), *means]
 
 
-def cost(point: np.ndarray | None) -> str:
-    return "never" if point is None else f"{point[0] / 1000:.1f}k, {point[1]:.0f} s"
-
-
-def cost_cells(curves: np.ndarray, goal: float) -> list[str]:
-    """A mean over seeds only if every seed got there."""
-    points = [first_reaching(one, goal) for one in curves]
-    reached = np.array([point for point in points if point is not None])
-    means = (
-        [over_seeds(list(reached[:, 0]), 0.001), over_seeds(list(reached[:, 1]), digits=0)]
-        if len(reached) == len(points)
-        else ["", ""]
-    )
-    return [cost(first_reaching(curves.mean(0), goal)), "; ".join(map(cost, points)), *means]
-
-
-def learning_tables(runs: Runs) -> None:
-    curves = {name: np.array([curve(run) for run in own]) for name, own in runs.items()}
+def learning_tables(pools: Pools) -> None:
+    by_name = {name: curves(pool) for name, pool in pools.items()}
     table(
         "At the end",
         ["Method", "Accuracy, %", "By seed", "Tokens, thousands", "Seconds"],
         (
             [
                 name,
-                over_seeds(list(own[:, -1, 2]), 100),
-                ", ".join(f"{100 * value:.1f}" for value in own[:, -1, 2]),
-                over_seeds(list(own[:, -1, 0]), 0.001),
-                over_seeds(list(own[:, -1, 1]), digits=0),
+                plus_minus(own[:, -1, ACCURACY], 100),
+                ", ".join(f"{100 * value:.1f}" for value in own[:, -1, ACCURACY]),
+                plus_minus(own[:, -1, TOKENS], 0.001),
+                plus_minus(own[:, -1, SECONDS], digits=0),
             ]
-            for name, own in curves.items()
+            for name, own in by_name.items()
         ),
     )
-    start, final = curves["grpo"][:, [0, -1], 2].mean(0)
-    for label, goal in {"GRPO's final accuracy": final, "90% of GRPO's gain": start + 0.9 * (final - start)}.items():
+    start = by_name["grpo"][:, 0, ACCURACY].mean()
+    for label, goal in zip(("GRPO's final accuracy", "90% of GRPO's gain"), goals(by_name["grpo"]), strict=True):
         table(
             f"Tokens and seconds to {label} ({goal:.1%}, from {start:.1%})",
             ["Method", "Mean curve", "By seed", "Tokens, thousands", "Seconds"],
-            ([name, *cost_cells(own, goal)] for name, own in curves.items()),
+            ([name, *cost_cells(own, goal)] for name, own in by_name.items()),
         )
-    most = min(own[:, -1, 0].min() for name, own in curves.items()) // 1000 * 1000
+    most = min(own[:, -1, TOKENS].min() for own in by_name.values()) // 1000 * 1000
     budgets = [3 * most / 4, most]
 
-    def at(own: np.ndarray, budget: float) -> str:
-        values = [float(np.interp(budget, one[:, 0], one[:, 2])) for one in own]
-        return over_seeds(values, 100) if own[:, -1, 0].min() >= budget else ""
+    def at(own: Curves, budget: float) -> str:
+        return plus_minus([np.interp(budget, seed[:, TOKENS], seed[:, ACCURACY]) for seed in own], 100)
 
     table(
         "Accuracy at equal tokens, %",
         ["Method", *(f"{budget / 1000:g}k" for budget in budgets)],
-        ([name, *(at(own, budget) for budget in budgets)] for name, own in curves.items()),
+        ([name, *(at(own, budget) for budget in budgets)] for name, own in by_name.items()),
     )
     table(
         "Accuracy at each evaluation, %",
         ["Method", "Mean of seeds"],
-        ([name, ", ".join(f"{100 * value:.1f}" for value in own.mean(0)[:, 2])] for name, own in curves.items()),
+        (
+            [name, ", ".join(f"{100 * value:.1f}" for value in own.mean(0)[:, ACCURACY])]
+            for name, own in by_name.items()
+        ),
     )
 
 
-def groups_of(runs: Sequence[RunFolder]) -> Iterator[tuple[int, dict[str, Any]]]:
-    for run in runs:
-        for line in run.read_metrics():
-            yield from ((line["step"], group) for group in run.read_rollouts(line["step"]) if group["solutions"])
+def calibration_row(pool: Pool, label: str, kind: Kind, audited: bool | None) -> list[object]:
+    rates = pairs((problem for problem in pool.problems if audited in (None, problem.audited)), kind, "pass_rate")
+    errors = squared_errors(rates)
+    difference = f"{errors.own - errors.constant:+.3f} ± {errors.margin:.3f}"
+    return [label, len(rates), f"{errors.own:.3f}", f"{errors.constant:.3f}", difference]
 
 
-def calibration_row(name: str, runs: Sequence[RunFolder], kind: str) -> list[object]:
-    by_window = defaultdict(list)
-    for step, group in groups_of(runs):
-        written = [rate for one in group["forecasts"] if (rate := one["forecast"]["pass_rate"]) is not None]
-        actual = fmean(solution["correct"] for solution in group["solutions"])
-        if kind == "written" and written:
-            by_window[(step - 1) // _WINDOW].append((fmean(written) / PASS_RATE_SCALE, actual))
-        elif kind != "written" and group["instant"] and group["audited"] == kind.endswith("audited"):
-            by_window[(step - 1) // _WINDOW].append((group["instant"]["pass_rate"], actual))
-    windows = [np.array(pairs).T for pairs in by_window.values()]
-    own = np.concatenate([(forecast - actual) ** 2 for forecast, actual in windows])
-    constant = np.concatenate([(actual.mean() - actual) ** 2 for _, actual in windows])
-    half = 1.96 * (own - constant).std() / len(own) ** 0.5
-    return [
-        name,
-        kind,
-        len(own),
-        f"{own.mean():.3f}",
-        f"{constant.mean():.3f}",
-        f"{(own - constant).mean():+.3f} ± {half:.3f}",
+def advice_row(pool: Pool) -> list[str]:
+    gate, cutoff = tallies(pool.problems)
+    return [share(*gate.shares["precision"]), share(*gate.shares["recall"]), share(*cutoff.shares["lost_share"])]
+
+
+def forecast_tables(pools: Pools) -> None:
+    kinds = [
+        ("mapr", "written", "written", None),
+        ("selfcast", "instant, audited", "instant", True),
+        ("selfcast", "instant, others", "instant", False),
     ]
-
-
-def advice_row(name: str, runs: Sequence[RunFolder]) -> list[object]:
-    gate, cutoff = Tally(), Tally()
-    for _, group in groups_of(runs):
-        if group["audited"]:
-            gate.add(group["advice"]["skip"], signal(group))
-            for solution in group["solutions"] if (limit := group["advice"]["cutoff"]) else ():
-                cutoff.add(solution["tokens"] > limit, solution["correct"])
-    return [name, share(*gate.shares["precision"]), share(*gate.shares["recall"]), share(*cutoff.shares["lost_share"])]
-
-
-def signal(group: dict[str, Any]) -> bool:
-    return has_signal([solution["reward"] for solution in group["solutions"]])
-
-
-def forecast_tables(runs: Runs) -> None:
-    kinds = [("mapr", "written"), ("selfcast", "instant, audited"), ("selfcast", "instant, others")]
     table(
         "Squared error of the forecast pass rate",
         ["Method", "Forecast", "Problems", "Error", "Constant's", "Difference"],
-        (calibration_row(name, runs[name], kind) for name, kind in kinds if name in runs),
+        ([name, *calibration_row(pools[name], *which)] for name, *which in kinds if name in pools),
     )
     table(
         "Advice on audited problems",
         ["Method", "Gate precision", "Gate recall", "Right solutions lost to the cutoff"],
-        (advice_row(name, runs[name]) for name in ("mapr", "mapr-efficient", "selfcast") if name in runs),
+        ([name, *advice_row(pools[name])] for name in ("mapr", "mapr-efficient", "selfcast") if name in pools),
     )
-    advised = [group for _, group in groups_of(runs["selfcast"]) if group["advice"]]
-    for label, audited in {"audited": True, "chosen": False}.items():
-        signals = [signal(group) for group in advised if group["audited"] == audited]
-        print(f"\nselfcast's {label} groups with signal: {share(sum(signals), len(signals))}")
-    lines: list[list[Metrics]] = [run.read_metrics() for run in runs["selfcast"]]
+    chosen, audited = chosen_and_audited(pools["selfcast"].problems)
+    for label, own in {"audited": audited, "chosen": chosen}.items():
+        print(f"\nselfcast's {label} groups with signal: {share(sum(problem.signal for problem in own), len(own))}")
+    lines = [run.metrics for run in pools["selfcast"].runs]
     shares = [sum(line.get("instant_seconds", 0) for line in own) / own[-1]["seconds"] for own in lines]
-    print(f"\nScoring the pool and fitting the head, % of training time: {over_seeds(shares, 100)}")
+    print(f"\nScoring the pool and fitting the head, % of training time: {plus_minus(shares, 100)}")
     print(
         f"First trusted at step: {[next((line['step'] for line in own if line.get('trusted')), None) for own in lines]}"
     )
 
 
-def svamp_accuracy(run: RunFolder) -> float:
-    [figures] = json.loads((run.path / "svamp/results.json").read_text())["datasets"].values()
+def svamp_accuracy(run: Run) -> float:
+    [figures] = json.loads((run.folder.path / "svamp/results.json").read_text())["datasets"].values()
     return figures["pass@1"]["value"]
+
+
+def one_pool(paths: Sequence[Path]) -> Pool:
+    pool, *others = read_pools(paths)
+    if others:
+        raise SystemExit(f"{pool.runs[0].name} and {others[0].runs[0].name} are not seeds of one config")
+    return pool
 
 
 def main(out: Path) -> None:
@@ -197,17 +144,17 @@ def main(out: Path) -> None:
         found = {
             name: sorted(filter(is_finished, (out / stage).glob(f"{name}-[0-9]*"))) for name in (*CANDIDATES, *CONTROLS)
         }
-        if runs := {name: list(map(RunFolder, paths)) for name, paths in found.items() if paths}:
+        if pools := {name: one_pool(paths) for name, paths in found.items() if paths}:
             print(f"\n## {stage}")
-            learning_tables(runs)
-            forecast_tables(runs)
-        if runs and stage == "words":
-            rows = ([name, over_seeds(list(map(svamp_accuracy, own)), 100)] for name, own in runs.items())
+            learning_tables(pools)
+            forecast_tables(pools)
+        if pools and stage == "words":
+            rows = ([name, plus_minus(list(map(svamp_accuracy, own.runs)), 100)] for name, own in pools.items())
             table("SVAMP", ["Method", "Accuracy, %"], rows)
     if (out / "overhead").exists():
         seconds = {path.name: RunFolder(path).read_metrics()[-1]["seconds"] for path in (out / "overhead").iterdir()}
-        pairs = {reward: (seconds[f"grpo-{reward}"], seconds[f"selfcast-{reward}"]) for reward in USELESS}
-        rows = ([name, f"{grpo:.1f}", f"{ours:.1f}", f"{ours / grpo - 1:+.1%}"] for name, (grpo, ours) in pairs.items())
+        times = {reward: (seconds[f"grpo-{reward}"], seconds[f"selfcast-{reward}"]) for reward in USELESS}
+        rows = ([name, f"{grpo:.1f}", f"{ours:.1f}", f"{ours / grpo - 1:+.1%}"] for name, (grpo, ours) in times.items())
         table("Where forecasts cannot help", ["Data", "GRPO, s", "selfcast, s", "Change"], rows)
 
 

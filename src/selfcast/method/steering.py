@@ -1,7 +1,7 @@
 """What forecasts advise for a problem's solutions, and how good that advice was."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import ceil
 from statistics import fmean, median, pstdev
@@ -64,3 +64,11 @@ class Tally:
             "f1": (2 * right, 2 * right + wrong + missed),
             "lost_share": (wrong, wrong + self.useful_kept),
         }
+
+
+def audit(advice: Advice, signal: bool, graded: Iterable[tuple[int, bool]], gate: Tally, cutoff: Tally) -> None:
+    """Tally advice that was not followed against the outcome: each graded solution's length and whether it is right."""
+    gate.add(advice.skip, useful=signal)
+    if advice.cutoff:
+        for length, correct in graded:
+            cutoff.add(length > advice.cutoff, useful=correct)

@@ -1,6 +1,5 @@
 """The run folder: claiming it, and the records in it."""
 
-import gzip
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -10,8 +9,9 @@ from typing import Any
 from selfcast.config.loading import flatten, load_config, to_toml
 from selfcast.config.schema import Config
 from selfcast.errors import SelfcastError, explained
-from selfcast.runs.atomic import atomically, write_text
+from selfcast.runs.atomic import write_text
 from selfcast.runs.records import append_records, as_lines, claimed, differences, read_records, recorded_model
+from selfcast.runs.rollouts import Rollouts
 
 FORMAT_VERSION = 1
 Metrics = dict[str, Any]
@@ -22,6 +22,7 @@ _MAY_CHANGE: Any = {
     "data": True,
     "eval": {"every", "data"},
     "checkpoint": True,
+    "records": True,
     "compute": True,
 }
 
@@ -31,7 +32,8 @@ class RunFolder:
         self.path = path
         self.checkpoints, self.final = path / "checkpoints", path / "final"
         self._manifest, self._config = path / "run.json", path / "config.toml"
-        self._metrics, self._rollouts = path / "metrics.jsonl", path / "rollouts"
+        self._metrics, self.rollouts = path / "metrics.jsonl", Rollouts(path)
+        self._rollouts_share = 1.0
 
     def claimed(self) -> AbstractContextManager[None]:
         return claimed(self._manifest, "a run")
@@ -40,12 +42,8 @@ class RunFolder:
         """Refuse to continue a run as something else. One that has saved no weights starts afresh anyway."""
         if not any(self.checkpoints.glob("step-*")) and not self.final.exists():
             return
-        with explained(f"cannot read {self._manifest}", OSError, ValueError, KeyError, TypeError):
-            manifest = json.loads(self._manifest.read_text(encoding="utf-8"))
-            if manifest["format"] > FORMAT_VERSION:
-                raise SelfcastError(f"{self.path} was written by a newer selfcast: upgrade to resume it")
-            saved = dict(manifest["problems"])
-        changed = differences(_fixed_settings(load_config(self._config)), _fixed_settings(config)) or [
+        before, saved = self.read_settings()
+        changed = differences(_fixed_settings(before), _fixed_settings(config)) or [
             f"the {split} problems have changed"
             for split, fingerprint in fingerprints.items()
             if saved.get(split, fingerprint) != fingerprint
@@ -59,9 +57,8 @@ class RunFolder:
         write_text(self._config, to_toml(config))
         kept = [metrics for metrics in self.read_metrics() if step and metrics["step"] <= step]
         write_text(self._metrics, as_lines(kept))
-        for path in self._rollouts.glob("step-*.jsonl.gz"):
-            if int(path.name.removeprefix("step-").partition(".")[0]) > step:
-                path.unlink()
+        self.rollouts.drop_after(step)
+        self._rollouts_share = config.records.rollouts_share
         return kept
 
     def read_metrics(self) -> list[Metrics]:
@@ -70,17 +67,20 @@ class RunFolder:
     def append_metrics(self, metrics: Metrics) -> None:
         append_records(self._metrics, [metrics])
 
-    def read_rollouts(self, step: int) -> list[dict[str, Any]]:
-        path = self._rollouts_of(step)
-        with explained(f"cannot read {path}", OSError, ValueError, EOFError):
-            return list(map(json.loads, gzip.decompress(path.read_bytes()).splitlines())) if step else []
-
-    def _rollouts_of(self, step: int) -> Path:
-        return self._rollouts / f"step-{step:06d}.jsonl.gz"
-
     def write_rollouts(self, step: int, records: Iterable[Mapping[str, Any]]) -> None:
-        with atomically(self._rollouts_of(step)) as partial:
-            partial.write_bytes(gzip.compress(as_lines(records).encode(), compresslevel=1, mtime=0))
+        self.rollouts.write(step, records, self._rollouts_share)
+
+    def read_settings(self) -> tuple[Config, dict[str, str]]:
+        """What `begin` was given: the config, and the fingerprints of the problems."""
+        if not self._manifest.is_file():
+            raise SelfcastError(f"{self.path} is not a run folder: it has no {self._manifest.name}")
+        with explained(f"cannot read {self._manifest}", OSError, ValueError, KeyError, TypeError):
+            manifest = json.loads(self._manifest.read_bytes())
+            if manifest["format"] > FORMAT_VERSION:
+                raise SelfcastError(
+                    f"{self.path} was written by a newer selfcast: upgrade to resume it or report on it"
+                )
+            return load_config(self._config), dict(manifest["problems"])
 
 
 def _fixed_settings(config: Config) -> dict[str, Any]:

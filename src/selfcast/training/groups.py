@@ -114,6 +114,7 @@ class Group:
             "audited": self.audited,
             "advice": self.advice and asdict(self.advice),
             "instant": instant and {"pass_rate": instant.pass_rate, "length": instant.right_length},
+            "forecast_tokens": forecasts.tokens,
             "solutions": [
                 {"text": text, "tokens": len(sample.tokens), "stop": sample.stop, **vars(judgement), "reward": reward}
                 for text, sample, judgement, reward in zip(

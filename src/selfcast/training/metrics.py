@@ -1,11 +1,13 @@
 """The figures of a step. docs/runs.md defines each."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean, median
 
 from selfcast.method.forecast import PASS_RATE_SCALE
+from selfcast.method.notions import Searchable, is_filler, normalise
+from selfcast.method.steering import audit
 from selfcast.runs.folder import Metrics
-from selfcast.training.groups import Group
+from selfcast.training.groups import Forecasts, Group
 from selfcast.training.progress import Progress
 
 
@@ -14,6 +16,7 @@ def solution_metrics(groups: Sequence[Group]) -> Metrics:
     solutions = [group.solutions for group in groups if not group.gated]
     completions = [completion for one in solutions for completion in one.completions]
     rewards = [reward for one in solutions for reward in one.rewards]
+    sampled = sum(len(completion.logprobs) for completion in completions)
     return {
         "reward": _mean(reward for reward in rewards if reward is not None),
         "signal_share": _mean(one.has_signal for one in solutions),
@@ -21,7 +24,7 @@ def solution_metrics(groups: Sequence[Group]) -> Metrics:
         "length": _mean(len(completion.tokens) for completion in completions),
         "cut_off_share": _mean(completion.stop == "length" for completion in completions),
         "ungraded_share": _mean(reward is None for reward in rewards),
-    }
+    } | ({"entropy": -sum(sum(completion.logprobs) for completion in completions) / sampled} if sampled else {})
 
 
 def forecast_metrics(groups: Sequence[Group]) -> Metrics:
@@ -37,6 +40,8 @@ def forecast_metrics(groups: Sequence[Group]) -> Metrics:
         "notion_reward": _mean(one.reward.notion for one in scored),
         "forecast_signal_share": _mean(group.has_signal for group in forecasts),
     }
+    if scores := [score for group in forecasts for score in _notion_scores(group)]:
+        metrics["notion_score"] = fmean(scores)
     pairs = [
         (one.forecast.pass_rate / PASS_RATE_SCALE, group.outcome.pass_rate)
         for group in forecasts
@@ -44,6 +49,19 @@ def forecast_metrics(groups: Sequence[Group]) -> Metrics:
         if group.outcome and one.forecast.pass_rate is not None
     ]
     return metrics | _errors("", pairs)
+
+
+def _notion_scores(forecasts: Forecasts) -> Iterator[float]:
+    """For each notion named, the share of right solutions that contain it minus the share of wrong ones."""
+    named = {normalise(notion) for one in forecasts.scored for notion in one.forecast.notions or ()}
+    notions = sorted(notion for notion in named if not is_filler(notion))
+    if notions and forecasts.outcome and 0 < forecasts.outcome.pass_rate < 1:
+        right, wrong = (
+            [Searchable(solution.text) for solution in forecasts.outcome.solutions if solution.correct == verdict]
+            for verdict in (True, False)
+        )
+        for notion in notions:
+            yield fmean(notion in text for text in right) - fmean(notion in text for text in wrong)
 
 
 def instant_metrics(groups: Sequence[Group]) -> Metrics:
@@ -71,9 +89,8 @@ def advice_metrics(groups: Sequence[Group], progress: Progress) -> Metrics:
         return {}
     for group in groups:
         if group.advice and group.audited and (graded := group.solutions.graded):
-            progress.gate.add(group.advice.skip, useful=group.solutions.has_signal)
-            for solution in graded if group.advice.cutoff else ():
-                progress.cutoff.add(solution.length > (group.advice.cutoff or 0), useful=solution.correct)
+            outcomes = [(solution.length, solution.correct) for solution in graded]
+            audit(group.advice, group.solutions.has_signal, outcomes, progress.gate, progress.cutoff)
     stops = [completion.stop for group in groups for completion in group.solutions.completions]
     return {
         "gated_share": _mean(group.gated for group in groups),
@@ -89,7 +106,8 @@ def advice_metrics(groups: Sequence[Group], progress: Progress) -> Metrics:
 
 def evaluation_metrics(groups: Sequence[Group]) -> Metrics:
     metrics = solution_metrics(groups)
-    return {f"eval_{name}": metrics[name] for name in ("accuracy", "length", "cut_off_share", "ungraded_share")}
+    names = "accuracy", "length", "cut_off_share", "ungraded_share"
+    return {f"eval_{name}": metrics[name] for name in names} | {"eval_problems": len(groups)}
 
 
 def _mean(values: Iterable[float]) -> float:

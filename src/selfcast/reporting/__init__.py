@@ -1,0 +1,1 @@
+"""Turning run folders into a page. Nothing here imports torch."""

@@ -1,0 +1,118 @@
+// The rollout browser, over the sample that browser.py chose.
+if (document.getElementById("entries")) {
+  const [list, view, search, runs, matches] = ["problems", "problem", "search", "run", "matches"].map((id) =>
+    document.getElementById(id),
+  );
+  const entries = JSON.parse(document.getElementById("entries").textContent);
+  const names = [...new Set(entries.map((entry) => entry.run))];
+  let shown = [];
+  let selected;
+
+  const unpack = (packed) => {
+    const bytes = Uint8Array.from(atob(packed), (character) => character.charCodeAt(0));
+    return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+  };
+  const tag = (text, tone = "") => element("span", `tag ${tone}`, text);
+  const orDash = (value, format) => (value === null ? "–" : format(value));
+  const tokens = (length) => plain(Math.round(length));
+  const passage = (...parts) => Object.assign(element("pre", "", ...parts), { tabIndex: 0 });
+  const place = (entry) => `${names.length > 1 ? `${entry.run} · ` : ""}step ${entry.step}`;
+  const outcome = (entry) => (entry.graded ? `${entry.right} of ${entry.graded} right` : "no verdicts");
+
+  const comparison = (record) => {
+    const rows = Object.entries({ "What happened": record.actual, "Instant forecast": record.instant, "Written forecasts": record.written })
+      .filter(([, own]) => own.pass_rate !== null || own.length !== null)
+      .map(([name, own]) => [name, orDash(own.pass_rate, percent), orDash(own.length, tokens)]);
+    return rows.length > 0 && table(["", "Pass rate", "Tokens, if right"], rows);
+  };
+
+  const advice = ({ advice, audited }) => {
+    if (!advice) return null;
+    const parts = [advice.skip ? "skip the problem" : "solve the problem"];
+    if (advice.cutoff) parts.push(`stop at ${plain(advice.cutoff)} tokens`);
+    if (advice.hints.length) parts.push(`hint at ${advice.hints.join(", ")}`);
+    return element("p", "note", `Advice, ${audited ? "audited and not followed" : "followed"}: ${parts.join("; ")}.`);
+  };
+
+  const forecast = ({ text, forecast, reward }, scale) => {
+    const rate = orDash(forecast.pass_rate, (rate) => `${rate} of ${scale}`);
+    const score = reward ? `reward ${reward.total.toFixed(2)}` : "not scored";
+    const summary = element(
+      "summary",
+      "",
+      `${rate} right · ${orDash(forecast.length, tokens)} tokens · ${score} `,
+      (forecast.notions ?? []).map((notion) => tag(notion, "notion")),
+    );
+    return fillOnOpening(element("details", "forecast", summary), () => passage(text));
+  };
+
+  const solution = ({ text, reward, correct, answer, stop, tokens }) => {
+    const verdict = reward === null ? tag("ungraded") : correct ? tag("right", "good") : tag("wrong", "bad");
+    const stopped = { length: "cut at limit", cutoff: "cut by forecast" }[stop];
+    const facts = element(
+      "p",
+      "facts",
+      verdict,
+      stopped && tag(stopped),
+      element("span", "", answer === null ? "no answer extracted" : ["answer ", element("code", "", answer)]),
+      element("span", "note", `${plain(tokens)} tokens${reward === null ? "" : ` · reward ${reward}`}`),
+    );
+    return element("div", "solution", facts, passage(text.map((part, at) => (at % 2 ? element("mark", "", part) : part))));
+  };
+
+  const details = (entry, record) => [
+    element("p", "note", `${place(entry)} · ${record.source}${record.kept ? "" : " · discarded by dynamic sampling"}`),
+    element("div", "statement", passage(record.problem)),
+    element("p", "facts", element("span", "", "Gold answer ", element("code", "", record.gold)), entry.tags.map((name) => tag(name))),
+    comparison(record),
+    advice(record),
+    record.forecasts.length > 0 && element("h3", "", "Written forecasts"),
+    ...record.forecasts.map((one) => forecast(one, record.scale)),
+    element("h3", "", record.gated ? "No solutions: the problem was gated" : `Solutions: ${outcome(entry)}`),
+    ...record.solutions.map(solution),
+  ];
+
+  const select = async (entry) => {
+    selected?.option.setAttribute("aria-selected", "false");
+    selected = entry;
+    list.setAttribute("aria-activedescendant", entry?.option.id ?? "");
+    if (!entry) return view.replaceChildren(element("p", "note", "No problem in the sample matches."));
+    entry.option.setAttribute("aria-selected", "true");
+    const { offsetTop, offsetHeight } = entry.option;
+    list.scrollTop = Math.min(offsetTop, Math.max(list.scrollTop, offsetTop + offsetHeight - list.clientHeight));
+    view.ariaBusy = "true";
+    const record = await unpack(entry.packed);
+    if (selected !== entry) return;
+    view.replaceChildren(element("div", "", details(entry, record)));
+    view.ariaBusy = "false";
+  };
+
+  const filter = () => {
+    const tags = [...document.querySelectorAll(".chip input:checked")].map((box) => box.value);
+    const words = search.value.toLowerCase();
+    shown = entries.filter(
+      (entry) =>
+        tags.every((name) => entry.tags.includes(name)) &&
+        (!runs.selectedIndex || entry.run_index === runs.selectedIndex - 1) &&
+        entry.preview.toLowerCase().includes(words),
+    );
+    list.replaceChildren(...shown.map((entry) => entry.option));
+    matches.textContent = `${shown.length} of the ${entries.length} on this page`;
+    select(shown.includes(selected) ? selected : shown[0]);
+  };
+
+  entries.forEach((entry, at) => {
+    const facts = element("p", "note", [place(entry), outcome(entry), ...entry.tags].join(" · "));
+    entry.option = element("div", "", element("p", "preview", entry.preview), facts);
+    Object.assign(entry.option, { id: `problem-${at}`, role: "option", onclick: () => select(entry) });
+  });
+  list.addEventListener("keydown", (event) => {
+    const at = shown.indexOf(selected);
+    const next = { ArrowDown: at + 1, ArrowUp: at - 1, Home: 0, End: shown.length - 1 }[event.key];
+    if (next === undefined) return;
+    event.preventDefault();
+    if (shown[next]) select(shown[next]);
+  });
+  document.querySelector(".controls").addEventListener("input", filter);
+  filter();
+}

@@ -1,0 +1,93 @@
+"""What forecasting cost, which was measured, and what it spared, which never happened and can only be estimated."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from math import exp
+from statistics import fmean
+
+import numpy as np
+
+from selfcast.reporting.answers import Answer
+from selfcast.reporting.forecasts import Z_95, chosen_and_audited, share_of
+from selfcast.reporting.pools import Pool
+from selfcast.reporting.wording import count, counted, duration, with_interval
+from selfcast.runs.figures import Figures
+
+_ENOUGH = 10  # groups with signal, for a normal interval
+_ONLY_A_BASELINE = "Only a run without forecasts can show a saving on the way to an accuracy."
+
+
+def savings(pool: Pool) -> Answer:
+    config, seeds = pool.config, len(pool.runs)
+    if not (config.forecast.enabled or config.instant.enabled):
+        return Answer("No forecasts", ["This run makes none."])
+    if not pool.problems:
+        return Answer("Too early to tell", ["No problem's outcome has been recorded."])
+    spent = sum(problem.forecast_tokens for problem in pool.problems) / seeds
+    costs = [f"Written forecasts cost {count(spent)} tokens."] if spent else []
+    if seconds := sum(line.get("instant_seconds", 0) for run in pool.runs for line in run.metrics) / seeds:
+        costs.append(f"The instant forecast cost {duration(seconds)}.")
+    details = [" ".join(costs)] if costs else []
+    if not any(problem.advice and not problem.audited for problem in pool.problems):
+        return Answer("Nothing: no forecast was followed", details)
+
+    spared, stopped = 0.0, sum(problem.stopped_early for problem in pool.problems)
+    if gated := sum(problem.gated for problem in pool.problems):
+        spared = _tokens_of_gated(pool) / seeds
+        details.append(
+            f"Gating skipped {counted(round(gated / seeds), 'problem')}: an estimated {count(spared)} tokens, had they "
+            "been as long as the others of their step."
+        )
+    if stopped:
+        most = sum(
+            problem.stopped_early * (config.max_new_tokens - problem.advice.cutoff)
+            for problem in pool.problems
+            if problem.advice and problem.advice.cutoff
+        )
+        spared += most / seeds
+        details.append(f"The cutoff spared at most {count(most / seeds)} tokens, had all it stopped run to the limit.")
+    if config.instant.enabled:
+        choosing = _choosing(*chosen_and_audited(pool.problems))
+        return Answer(choosing.headline, [*choosing.details, *details, _ONLY_A_BASELINE])
+    if spared <= spent:
+        return Answer("By estimate, less than it cost", [*details, _ONLY_A_BASELINE])
+    return Answer(f"By estimate, up to {count(spared - spent)} tokens", [*details, _ONLY_A_BASELINE])
+
+
+def _tokens_of_gated(pool: Pool) -> float:
+    """Where a step solved nothing, the run's mean stands in."""
+    solved = defaultdict(list)
+    for problem in pool.problems:
+        if not problem.gated:
+            solved[problem.step].append(problem.solution_tokens)
+    means = {step: fmean(tokens) for step, tokens in solved.items()}
+    overall = fmean(means.values() or [0.0])
+    return sum(means.get(problem.step, overall) for problem in pool.problems if problem.gated)
+
+
+def _choosing(chosen: Sequence[Figures], audited: Sequence[Figures]) -> Answer:
+    """Audited problems are drawn at random, so they show what the chosen ones replaced."""
+    signals = [sum(problem.signal for problem in own) for own in (chosen, audited)]
+    if not audited:
+        return Answer("Too few audits to tell")
+    shares = (
+        f"{with_interval(share_of(signals[0], len(chosen)))} of chosen problems had signal, against "
+        f"{with_interval(share_of(signals[1], len(audited)))} of random ones."
+    )
+    if min(signals) < _ENOUGH:
+        return Answer("Too few audits to tell", [shares])
+    (ours, our_variance), (theirs, their_variance) = _signal_per_token(chosen), _signal_per_token(audited)
+    ratio, spread = ours / theirs, exp(Z_95 * (our_variance + their_variance) ** 0.5)
+    estimate = (
+        f"Per solution token, that is an estimated {ratio:.1f} times as many groups with signal "
+        f"({ratio / spread:.1f} to {ratio * spread:.1f})."
+    )
+    if ratio / spread > 1:
+        return Answer(f"An estimated {ratio:.1f} times the signal per token", [f"{shares} {estimate}"])
+    return Answer("No measurable gain from choosing", [f"{shares} {estimate}"])
+
+
+def _signal_per_token(problems: Sequence[Figures]) -> tuple[float, float]:
+    """With the variance of its logarithm, by the delta method."""
+    signal, tokens = np.array([(problem.signal, problem.solution_tokens) for problem in problems], float).T
+    return signal.sum() / tokens.sum(), (signal / signal.mean() - tokens / tokens.mean()).var(ddof=1) / len(problems)
