@@ -48,10 +48,12 @@ def analyse(pool: Pool) -> Analysis | None:
         return None
     errors = Table(
         "Squared error of the forecast pass rate",
-        ["Forecast", "Problems", "Error", "A constant's", "So it is"],
-        [_error_row(kind, own) for kind, own in rates.items() if own],
-        f"The constant is the best for each {WINDOW} steps, chosen in hindsight. Only solved problems count, so those "
-        "that a forecast chose or let through weigh most.",
+        ["", *(kind.capitalize() for kind in charts)],
+        _rows(
+            ["Problems", "Error", "A constant's", "Difference", "So it is"], [_errors(rates[kind]) for kind in charts]
+        ),
+        f"The constant is the best for each {WINDOW} steps, chosen in hindsight. Only problems that were sampled "
+        "count, so most are those that a forecast chose or let through.",
     )
     return Analysis(charts, [errors, *_advice(pool), *_shapley(pool)])
 
@@ -82,31 +84,37 @@ def _scatter(name: str, own: Sequence[Pair], share: bool) -> Chart:
     return Chart(f"{name}, problem by problem", "Forecast", series, share, "Actual", True, note)
 
 
-def _error_row(kind: Kind, rates: Sequence[Pair]) -> list[str]:
+def _rows(names: Sequence[str], columns: Sequence[Sequence[str]]) -> list[list[str]]:
+    return list(map(list, zip(names, *columns, strict=True)))
+
+
+def _errors(rates: Sequence[Pair]) -> list[str]:
     errors = squared_errors(rates)
-    difference = errors.own - errors.constant
+    cells, difference = [f"{len(rates):,}", f"{errors.own:.3f}", f"{errors.constant:.3f}"], errors.own - errors.constant
+    if len(rates) < _ENOUGH_PROBLEMS:
+        return [*cells, f"{difference:+.3f}", "too few to tell"]
     verdict = "no different" if abs(difference) <= errors.margin else "better" if difference < 0 else "worse"
-    verdict = f"{verdict} ({difference:+.3f} ± {errors.margin:.3f})" if len(rates) >= _ENOUGH_PROBLEMS else "too few"
-    return [kind.capitalize(), f"{len(rates):,}", f"{errors.own:.3f}", f"{errors.constant:.3f}", verdict]
+    return [*cells, f"{difference:+.3f} ± {errors.margin:.3f}", verdict]
 
 
 def _advice(pool: Pool) -> Iterator[Table]:
     def cell(figure: str, count: int, total: int) -> str:
         if not total:
             return "–"
-        return f"{count / total:.2f}" if figure == "f1" else f"{with_interval(share_of(count, total))} of {total:,}"
+        return f"{count / total:.2f}" if figure == "f1" else f"{with_interval(share_of(count, total))}\nof {total:,}"
 
-    rows = [
-        [name, *(cell(figure, *share) for figure, share in tally.shares.items())]
+    columns = {
+        name: [cell(figure, *share) for figure, share in tally.shares.items()]
         for name, tally in zip(("Gate", "Cutoff"), tallies(pool.problems), strict=True)
         if any(total for _, total in tally.shares.values())
-    ]
-    if rows:
+    }
+    if columns:
+        rows = _rows(["Precision", "Recall", "F1", "Useful ones lost"], list(columns.values()))
         note = (
             "Advice that was recorded and not followed. The gate is right to drop a problem without signal, and the "
             "cutoff a wrong solution. The intervals treat a problem's solutions as independent."
         )
-        yield Table("Advice on audited problems", ["", "Precision", "Recall", "F1", "Useful ones lost"], rows, note)
+        yield Table("Advice on audited problems", ["", *columns], rows, note)
 
 
 def _shapley(pool: Pool) -> Iterator[Table]:

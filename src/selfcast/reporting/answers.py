@@ -10,7 +10,7 @@ from selfcast.evaluation.estimates import Estimate
 from selfcast.reporting.diagnosis import PATIENCE, concerns, has_solutions
 from selfcast.reporting.forecasts import share_of
 from selfcast.reporting.pools import Pool
-from selfcast.reporting.seeds import ACCURACY, curves, over_seeds
+from selfcast.reporting.seeds import ACCURACY, STEP, curves, over_seeds
 from selfcast.reporting.wording import count, counted, duration
 
 
@@ -22,20 +22,23 @@ class Answer:
 
 
 def learning(pool: Pool) -> Answer:
-    accuracies = curves(pool)[:, :, ACCURACY]
+    evaluations = curves(pool)
+    accuracies = evaluations[:, :, ACCURACY]
     if not accuracies.size:
         return _without_evaluation(pool)
     start, end = accuracies[:, [0, -1]].mean(0)
     if accuracies.shape[1] == 1:
         return Answer("Too early to tell", [f"There is one evaluation so far: {start:.1%} on held-out problems."])
-    last = [line for line in pool.runs[0].metrics if "eval_accuracy" in line][-1]
+    first_step, last_step = evaluations[0, [0, -1], STEP]
+    last = next(line for line in pool.runs[0].metrics if line["step"] == last_step)
     figures = f"{start:.1%} to {end:.1%}"
     if "eval_problems" not in last:
         return Answer(figures, ["This is held-out accuracy. Without the number of problems it has no interval."])
     gain = _gain(start, end, last["eval_problems"], list(accuracies[:, -1] - accuracies[:, 0]))
     detail = (
         f"Accuracy on {counted(last['eval_problems'], 'held-out problem')} changed by {100 * gain.value:+.1f} points "
-        f"up to step {last['step']} (95% interval: {100 * gain.low:+.1f} to {100 * gain.high:+.1f})."
+        f"from step {first_step:.0f} to {last_step:.0f} "
+        f"(95% interval: {100 * gain.low:+.1f} to {100 * gain.high:+.1f})."
     )
     details = [detail, *(["With one seed, the interval leaves out the luck of training."] * (len(pool.runs) == 1))]
     if gain.low > 0:
@@ -76,10 +79,7 @@ def cost(pool: Pool) -> Answer:
     tokens, seconds, problems = (
         [run.metrics[-1][name] for run in pool.runs] for name in ("generated_tokens", "seconds", "problems_seen")
     )
-    details = [
-        f"That is for {counted(pool.step, 'step')} on {counted(round(fmean(problems)), 'problem')}, with forecasts, "
-        "audits and discarded samples, and without evaluation and checkpoints."
-    ]
+    details = [f"For {counted(pool.step, 'step')} on {counted(round(fmean(problems)), 'problem')}."]
     if len(pool.runs) > 1:
         details.append(f"Over seeds: {count(*tokens)} tokens and {duration(*seconds)}.")
     return Answer(f"{count(fmean(tokens))} tokens, {duration(fmean(seconds))}", details)
@@ -91,7 +91,7 @@ def health(pool: Pool) -> Answer:
         for name, finding in concerns(run.metrics, run.config).items():
             found[name].append((run.name, finding))
     details = [
-        own[0][1] + (f" (In {len(own)} of {len(pool.runs)} seeds; shown: {own[0][0]}.)" if len(pool.runs) > 1 else "")
+        own[0][1] + (f" ({own[0][0]}; {len(own)} of {len(pool.runs)} seeds)" if len(pool.runs) > 1 else "")
         for own in found.values()
     ]
     if details:

@@ -13,7 +13,7 @@ from selfcast.reporting.pools import Pool
 
 _MOST_POINTS = 400
 
-_AXES = {"step": "Step", "problems_seen": "Problems seen", "generated_tokens": "Tokens generated", "seconds": "Seconds"}
+_AXES = {"generated_tokens": "Tokens generated", "seconds": "Seconds", "problems_seen": "Problems seen", "step": "Step"}
 # A metric's title, and whether it is a share.
 SOLUTIONS = {
     "accuracy": ("Training accuracy", True),

@@ -9,8 +9,10 @@ from selfcast.runs.folder import Metrics
 
 PATIENCE = 3  # steps
 _LITTLE_SIGNAL, _MANY_CUT_OFF, _MANY_UNGRADED, _MANY_LOST = 0.2, 0.2, 0.02, 0.1
+_MOST_GATED = 0.75
 _COLLAPSE = 1 / 3  # of the early length or entropy
 _LARGE_GAP = 0.1  # rounding in bf16 makes about 0.03
+_NO_CUTOFF = "Turn it off with steering.cutoff=false or instant.cutoff_loss=0."
 
 
 def diagnose(history: Sequence[Metrics], config: Config) -> dict[str, str]:
@@ -35,10 +37,12 @@ def concerns(history: Sequence[Metrics], config: Config) -> dict[str, str]:
     findings, steps = diagnose(history, config), [metrics for metrics in history if metrics["step"]]
     if skipped := sum(metrics.get("skipped_updates", 0) for metrics in steps):
         findings["not finite"] = f"Updates were skipped as the gradient was not finite ({skipped} in all). Lower --lr."
+    if len(steps) >= PATIENCE and (gated := _lately(steps).get("gated_share", 0)) > _MOST_GATED:
+        findings.setdefault("gated", f"Of late, forecasts gate {gated:.0%} of problems, so little is trained on.")
     steps = [metrics for metrics in steps if has_solutions(metrics)]
     if len(steps) < min(PATIENCE, config.steps):
         return findings
-    early, late = _means(steps[:PATIENCE]), _means(steps[-max(PATIENCE, len(steps) // 4) :])
+    early, late = _means(steps[:PATIENCE]), _lately(steps)
     if 0 < (signal := late["signal_share"]) < _LITTLE_SIGNAL:
         findings["little signal"] = (
             f"Little signal: of late, rewards differ in only {signal:.0%} of groups, and the rest teach nothing. "
@@ -68,8 +72,7 @@ def concerns(history: Sequence[Metrics], config: Config) -> dict[str, str]:
     cuts = any(metrics.get("stopped_early_share") for metrics in steps)
     if cuts and (lost := steps[-1].get("cutoff_lost_share", 0)) > _MANY_LOST:
         findings["cutoff"] = (
-            f"The forecast's cutoff would have lost {lost:.0%} of the audited right solutions. "
-            "Turn it off with steering.cutoff=false or instant.cutoff_loss=0."
+            f"The forecast's cutoff would have lost {lost:.0%} of the audited right solutions. {_NO_CUTOFF}"
         )
     return findings
 
@@ -79,6 +82,10 @@ def has_solutions(metrics: Metrics) -> bool:
     return metrics.get("gated_share") != 1
 
 
+def _lately(steps: Sequence[Metrics]) -> dict[str, float]:
+    return _means(steps[-max(PATIENCE, len(steps) // 4) :])
+
+
 def _means(steps: Sequence[Metrics]) -> dict[str, float]:
     names = {name for metrics in steps for name in metrics}
     return {name: fmean(metrics[name] for metrics in steps if name in metrics) for name in names}
@@ -86,10 +93,11 @@ def _means(steps: Sequence[Metrics]) -> dict[str, float]:
 
 def _cause_of_no_signal(recent: Sequence[Metrics], config: Config) -> tuple[str, str]:
     def mean(name: str) -> float:
-        return fmean(metrics[name] for metrics in recent)
+        return fmean(metrics.get(name, 0) for metrics in recent if has_solutions(metrics))
 
-    if all(metrics.get("gated_share") == 1 for metrics in recent):
-        return "gated", "the forecasts gate every problem. Raise steering.after_step, or use --method selfcast."
+    if (gated := fmean(metrics.get("gated_share", 0) for metrics in recent)) > _MOST_GATED:
+        which = "every problem" if gated == 1 else f"{gated:.0%} of problems"
+        return "gated", f"the forecasts gate {which}. Raise steering.after_step, or use --method selfcast."
     if mean("ungraded_share") > 0.5:
         return "ungraded", "most could not be graded. Check the answers, and that a reward function returns numbers."
     if mean("accuracy") == 1:
@@ -99,6 +107,8 @@ def _cause_of_no_signal(recent: Sequence[Metrics], config: Config) -> tuple[str,
             f"{mean('cut_off_share'):.0%} are cut off at {config.max_new_tokens} tokens and none is right. Raise "
             "--max-new-tokens; if a base model never stops, set prompt.chat=false."
         )
+    if mean("accuracy") == 0 and mean("stopped_early_share") > 0.5:
+        return "stopped early", f"the forecast's cutoff stops most of them and none is right. {_NO_CUTOFF}"
     if mean("accuracy") == 0:
         return "all wrong", (
             "every one is wrong. Use easier problems, a stronger model or more --samples, and check in the rollouts "

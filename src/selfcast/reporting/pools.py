@@ -1,6 +1,6 @@
 """Reading runs, and pooling those that differ only in their seed."""
 
-import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -104,8 +104,8 @@ def _is_other_seed(run: Run, other: Run) -> bool:
 def _shared_name(seeds: Sequence[Run]) -> str:
     if len(seeds) == 1:
         return seeds[0].name
-    stem = os.path.commonprefix([run.name for run in seeds]).rstrip("0123456789").removesuffix("seed")
-    return stem.rstrip("-_=./ ") or seeds[0].config.method
+    stem, *others = {re.sub(r"[\W_]*(seed)?[\W_]*\d+$", "", run.name) for run in seeds}
+    return stem if stem and not others else seeds[0].config.method
 
 
 def _distinct(names: Sequence[str], longer: Sequence[str]) -> list[str]:

@@ -14,7 +14,6 @@ from selfcast.reporting.wording import count, counted, duration, with_interval
 from selfcast.runs.figures import Figures
 
 _ENOUGH = 10  # groups with signal, for a normal interval
-_ONLY_A_BASELINE = "Only a run without forecasts can show a saving on the way to an accuracy."
 
 
 def savings(pool: Pool) -> Answer:
@@ -31,38 +30,43 @@ def savings(pool: Pool) -> Answer:
     if not any(problem.advice and not problem.audited for problem in pool.problems):
         return Answer("Nothing: no forecast was followed", details)
 
-    spared, stopped = 0.0, sum(problem.stopped_early for problem in pool.problems)
+    spared = most = 0.0
     if gated := sum(problem.gated for problem in pool.problems):
         spared = _tokens_of_gated(pool) / seeds
         details.append(
             f"Gating skipped {counted(round(gated / seeds), 'problem')}: an estimated {count(spared)} tokens, had they "
-            "been as long as the others of their step."
+            "been as long as the others around their step."
         )
-    if stopped:
-        most = sum(
-            problem.stopped_early * (config.max_new_tokens - problem.advice.cutoff)
-            for problem in pool.problems
-            if problem.advice and problem.advice.cutoff
-        )
-        spared += most / seeds
-        details.append(f"The cutoff spared at most {count(most / seeds)} tokens, had all it stopped run to the limit.")
+    if any(problem.stopped_early for problem in pool.problems):
+        most = _room_after_cutoffs(pool) / seeds
+        details.append(f"The cutoff spared at most {count(most)} tokens, had all it stopped run to the limit.")
     if config.instant.enabled:
         choosing = _choosing(*chosen_and_audited(pool.problems))
-        return Answer(choosing.headline, [*choosing.details, *details, _ONLY_A_BASELINE])
-    if spared <= spent:
-        return Answer("By estimate, less than it cost", [*details, _ONLY_A_BASELINE])
-    return Answer(f"By estimate, up to {count(spared - spent)} tokens", [*details, _ONLY_A_BASELINE])
+        return Answer(choosing.headline, [*choosing.details, *details])
+    low, high = spared - spent, spared + most - spent
+    if high <= 0:
+        return Answer("By estimate, less than it cost", details)
+    if low <= 0:
+        return Answer("Unclear: it may have cost more", details)
+    return Answer(f"An estimated {count(low)}{f' to {count(high)}' if most else ''} tokens, net", details)
+
+
+def _room_after_cutoffs(pool: Pool) -> int:
+    return sum(
+        problem.stopped_early * (pool.config.max_new_tokens - problem.advice.cutoff)
+        for problem in pool.problems
+        if problem.advice and problem.advice.cutoff
+    )
 
 
 def _tokens_of_gated(pool: Pool) -> float:
-    """Where a step solved nothing, the run's mean stands in."""
+    """Where a step solved nothing, the steps around it stand in."""
     solved = defaultdict(list)
     for problem in pool.problems:
         if not problem.gated:
             solved[problem.step].append(problem.solution_tokens)
-    means = {step: fmean(tokens) for step, tokens in solved.items()}
-    overall = fmean(means.values() or [0.0])
-    return sum(means.get(problem.step, overall) for problem in pool.problems if problem.gated)
+    steps, gated = sorted(solved), [problem.step for problem in pool.problems if problem.gated]
+    return float(np.interp(gated, steps, [fmean(solved[step]) for step in steps]).sum()) if steps else 0.0
 
 
 def _choosing(chosen: Sequence[Figures], audited: Sequence[Figures]) -> Answer:

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from selfcast.evaluation.estimates import Estimate
 from selfcast.reporting.pools import Pool
 
-Curves = NDArray[np.float64]  # by seed and evaluation: tokens, seconds and accuracy
-TOKENS, SECONDS, ACCURACY = range(3)
+Curves = NDArray[np.float64]  # by seed and evaluation: tokens, seconds, accuracy and step
+TOKENS, SECONDS, ACCURACY, STEP = range(4)
 
 
 class Cost(NamedTuple):
@@ -52,7 +52,7 @@ def curves(pool: Pool) -> Curves:
     """At the steps at which every seed was evaluated."""
     evaluations = [{line["step"]: line for line in run.metrics if "eval_accuracy" in line} for run in pool.runs]
     steps = sorted(set.intersection(*map(set, evaluations)))
-    names = "generated_tokens", "seconds", "eval_accuracy"
+    names = "generated_tokens", "seconds", "eval_accuracy", "step"
     rows = [[[lines[step][name] for name in names] for step in steps] for lines in evaluations]
     return np.array(rows, float).reshape(len(rows), len(steps), len(names))
 

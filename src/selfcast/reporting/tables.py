@@ -7,6 +7,8 @@ from selfcast.reporting.pools import Pool
 from selfcast.reporting.seeds import ACCURACY, SECONDS, TOKENS, Curves, curves, goals, reaching
 from selfcast.reporting.wording import count, duration, percent
 
+_EVALUATED_BY = "eval.samples", "eval.temperature", "max_new_tokens", "reward.grader", "reward.function"
+
 
 @dataclass(frozen=True)
 class Table:
@@ -61,11 +63,9 @@ def _cost_cells(own: Curves, goal: float) -> list[str]:
 
 
 def _unlike(pools: Sequence[Pool]) -> str:
-    tests = {
-        (run.fingerprints.get("held-out"), config.eval.samples, config.eval.temperature, config.max_new_tokens)
-        + (config.reward.grader, config.reward.function)
-        for run, config in ((pool.runs[0], pool.config) for pool in pools)
-    }
-    return "Not comparable: these runs differ in their held-out problems or in how they are evaluated." * (
-        len(tests) > 1
-    )
+    tests = [
+        [pool.runs[0].fingerprints.get("held-out"), *map(pool.runs[0].settings.get, _EVALUATED_BY)] for pool in pools
+    ]
+    if all(test == tests[0] for test in tests):
+        return ""
+    return "Not comparable: these runs differ in their held-out problems or in how they are evaluated."

@@ -32,4 +32,5 @@ def counted(number: int, noun: str) -> str:
 
 def _scaled(seeds: Sequence[float], size: float, unit: str) -> str:
     figure = plus_minus(seeds, 1 / size, digits=1 if size != 1 or 0 < fmean(seeds) < 1 else 0)
-    return figure.replace(" ±", f"{unit} ±") + unit if unit in ("k", "%") else figure + unit
+    figure = figure.replace(" ±", f"{unit} ±") if unit in ("k", "%") else figure
+    return figure.replace("± ", "±\N{NO-BREAK SPACE}") + unit.replace(" ", "\N{NO-BREAK SPACE}")

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import metadata
-from typing import Protocol
+from typing import Any, Protocol
 from uuid import uuid4
 
 from selfcast.config.schema import Config
@@ -52,7 +52,8 @@ class _WeightsAndBiases:
 
         self._file, project = folder.path / "wandb.json", config.records.wandb_project
         saved = json.loads(self._file.read_bytes()) if resumed and self._file.exists() else {}
-        self._state = saved if saved.get("project") == project else {"project": project, "id": uuid4().hex, "step": -1}
+        new = {"project": project, "id": uuid4().hex, "step": -1}
+        self._state: dict[str, Any] = saved if saved.get("project") == project else new
         self._run = wandb.init(
             project=project,
             id=self._state["id"],

@@ -6,7 +6,7 @@
   const datasets = (series) => {
     const colour = styleOf(`--colour-${series.colour % COLOURS}`);
     const column = (at) => series.points.map((point) => ({ x: point[0], y: point[at] }));
-    const main = { label: series.name, data: column(1), backgroundColor: colour, borderColor: colour };
+    const main = { label: series.name, data: column(1), clip: false, backgroundColor: colour, borderColor: colour };
     if (series.style === "dots") return [{ ...main, backgroundColor: `${colour}77`, pointRadius: 2.5, borderWidth: 0 }];
     const line = {
       ...main,
@@ -45,6 +45,7 @@
       border: { display: false },
       beginAtZero: true,
     });
+    const wholeSteps = chart.x === "Step" && { precision: 0 };
     const sets = [...chart.series.flatMap(datasets), ...(chart.diagonal ? [diagonal(chart)] : [])];
     Chart.getChart(canvas)?.destroy();
     Chart.defaults.color = styleOf("--faint");
@@ -56,7 +57,7 @@
         animation: false,
         maintainAspectRatio: false,
         interaction: { mode: "nearest", intersect: false },
-        scales: { x: axis(chart.x, xTick, chart.x === "Step" && { precision: 0 }), y: axis(chart.y, yTick) },
+        scales: { x: axis(chart.x, xTick, { maxTicksLimit: 9, ...wholeSteps }), y: axis(chart.y, yTick) },
         plugins: {
           legend: {
             display: chart.series.length > 1 || (!chart.diagonal && document.querySelectorAll("#summary article").length > 1),

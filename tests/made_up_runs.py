@@ -1,0 +1,74 @@
+"""Run folders with chosen contents, written as training writes them."""
+
+import html
+import json
+import re
+
+from selfcast.config.loading import load_config
+from selfcast.runs.folder import RunFolder
+
+HEALTHY = {
+    "accuracy": 0.5,
+    "signal_share": 0.6,
+    "length": 90,
+    "entropy": 0.9,
+    "cut_off_share": 0,
+    "ungraded_share": 0,
+    "logprob_gap": 0.01,
+}
+
+
+def solution(right, text="So 2.", tokens=10, stop="end", answer="2"):
+    reward = None if right is None else float(right)
+    return {"text": text, "tokens": tokens, "stop": stop, "reward": reward, "correct": bool(right), "answer": answer}
+
+
+def forecast(pass_rate=4, notions=("addition",), text="<meta></meta>"):
+    parsed = {"notions": list(notions), "pass_rate": pass_rate, "length": 10}
+    return {"text": text, "forecast": parsed, "reward": {"total": 0.5}}
+
+
+def advice(skip=False, cutoff=None, hints=()):
+    return {"skip": skip, "cutoff": cutoff, "hints": list(hints)}
+
+
+def problem(text="What is 1 + 1?", verdicts=(True, False), **changes):
+    return {
+        "problem": text,
+        "gold": "2",
+        "source": "row 1",
+        "kept": True,
+        "gated": False,
+        "audited": False,
+        "advice": None,
+        "instant": None,
+        "forecast_tokens": 0,
+        "forecasts": [],
+        "solutions": list(map(solution, verdicts)),
+    } | changes
+
+
+def make_run(path, accuracies=(0.1, 0.3, 0.5, 0.6), problems=None, metrics=lambda step: {}, held_out="a", **settings):
+    """A step for each held-out accuracy, from step 0; None is no evaluation. A step takes 1,000 tokens and 10 s."""
+    folder = RunFolder(path)
+    config = load_config({"model": "m", "data": "d", "steps": max(1, len(accuracies) - 1)} | settings)
+    folder.begin(config, {"held-out": held_out}, 0)
+    for step, accuracy in enumerate(accuracies):
+        if step:
+            folder.write_rollouts(step, [problem()] if problems is None else problems)
+        evaluation = {} if accuracy is None else {"eval_accuracy": accuracy, "eval_problems": 200}
+        totals = {"problems_seen": step, "generated_tokens": 1000 * step, "seconds": 10 * step}
+        if step or evaluation:
+            folder.append_metrics({"step": step, **HEALTHY, **evaluation, **totals, **metrics(step)})
+    return path
+
+
+def words_of(page):
+    """What a reader sees without JavaScript."""
+    markup = re.sub(r"<(script|style).*?</\1>", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
+
+
+def charts_of(page):
+    found = re.findall(r'<script type="application/json">(.*?)</script>', page.read_text(encoding="utf-8"))
+    return {chart["title"]: chart for chart in map(json.loads, found)}

@@ -1,0 +1,117 @@
+import gzip
+import json
+from importlib import metadata
+
+import pytest
+from made_up_runs import make_run, problem
+
+import selfcast
+from selfcast import SelfcastError
+from selfcast.config.loading import load_config
+from selfcast.method.cloning import ScoredForecast
+from selfcast.method.forecast import Forecast
+from selfcast.method.forecast_reward import Outcome
+from selfcast.runs.folder import RunFolder
+from selfcast.runs.trackers import require_trackers, tracking
+from selfcast.sampling.protocol import Completion
+from selfcast.tasks.rewards import Judgement
+from selfcast.training.groups import Group
+from selfcast.training.metrics import forecast_metrics, solution_metrics
+
+
+def stored(run, step):
+    with gzip.open(run / f"rollouts/step-{step:06d}.jsonl.gz") as lines:
+        return list(map(json.loads, lines))
+
+
+@pytest.mark.parametrize(("share", "least", "most"), [(0.0, 0, 0), (0.25, 35, 65), (1.0, 200, 200)])
+def test_a_share_of_texts_is_stored_and_all_figures(tmp_path, share, least, most):
+    problems = [problem(str(at)) for at in range(200)]
+    first, again = (make_run(tmp_path / name, (0, 0), problems, records={"rollouts_share": share}) for name in "ab")
+    assert stored(first, 1) == stored(again, 1) and least <= len(stored(first, 1)) <= most
+    rollouts = RunFolder(first).rollouts
+    assert len(rollouts.figures(1)) == 200
+    assert [rollouts.record(1, one.text) for one in rollouts.figures(1) if one.text] == stored(first, 1)
+
+
+def test_going_back_drops_later_figures(tmp_path):
+    folder = RunFolder(make_run(tmp_path))
+    folder.begin(*folder.read_settings(), 1)
+    assert [path.name for path in tmp_path.glob("*/step-*")] == ["step-000001.jsonl.gz"] * 2
+
+
+def test_records_may_change_on_resume(settings):
+    selfcast.train(settings | {"steps": 1})
+    run = selfcast.train(settings | {"records": {"rollouts_share": 0.0}}).folder
+    assert (len(stored(run, 1)), len(stored(run, 2))) == (3, 0)
+
+
+def test_entropy_and_the_notion_score():
+    group = Group(0, None)
+    for text, right, logprobs in [("primes", 1, [-1]), ("a prime sum", 1, [-2, -3]), ("the sum", 0, [-0.5, -3.5])]:
+        group.solutions.add(Completion([0] * len(logprobs), logprobs), text, Judgement(right, bool(right)), right)
+    forecast, outcome = Forecast(["prime", "Primes", "sum", "the"]), Outcome("", group.solutions.graded)
+    group.forecasts.outcome, group.forecasts.scored = outcome, [ScoredForecast("", forecast, outcome.score(forecast))]
+    assert solution_metrics([group])["entropy"] == 2
+    assert forecast_metrics([group])["notion_score"] == ((1 - 0) + (0.5 - 1)) / 2
+    assert "entropy" not in solution_metrics([])
+
+
+def track(path, records, resumed_step, steps):
+    """As training does it. A step's reward tells which attempt it is from."""
+    config, folder = load_config({"model": "m", "data": "d", "records": records}), RunFolder(path)
+    require_trackers(config)
+    folder.begin(config, {}, resumed_step)
+    with tracking(config, folder, resumed_step) as send:
+        for step in steps:
+            metrics = {"step": step, "reward": resumed_step, "trusted": True}
+            folder.append_metrics(metrics)
+            send(metrics)
+
+
+def test_no_tracker_runs_unasked(tmp_path):
+    track(tmp_path, {}, 0, [1])
+    assert {path.name for path in tmp_path.iterdir()} == {"run.json", "config.toml", "metrics.jsonl"}
+
+
+def test_a_missing_tracker_is_named(monkeypatch):
+    monkeypatch.setattr(metadata, "version", lambda name: metadata.distribution("not-installed"))
+    with pytest.raises(SelfcastError, match="pip install wandb"):
+        require_trackers(load_config({"model": "m", "data": "d", "records": {"wandb_project": "p"}}))
+
+
+def test_tensorboard_has_each_step_once_after_a_resume(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    track(tmp_path, {}, 0, [1])
+    track(tmp_path, {"tensorboard": True}, 1, [2, 3])
+    track(tmp_path, {"tensorboard": True}, 2, [3, 4])
+    read = events.EventAccumulator(str(tmp_path / "tensorboard"), purge_orphaned_data=False).Reload()
+    assert [(event.step, event.value) for event in read.Scalars("reward")] == [(1, 0), (2, 1), (3, 2), (4, 2)]
+
+
+def test_a_tracker_that_fails_warns_once(tmp_path, monkeypatch, caplog):
+    writer = pytest.importorskip("torch.utils.tensorboard").SummaryWriter
+    monkeypatch.setattr(writer, "add_scalar", lambda *_: 1 / 0)
+    track(tmp_path, {"tensorboard": True}, 0, [1, 2])
+    assert caplog.text.count("Training goes on") == 1 and len(RunFolder(tmp_path).read_metrics()) == 2
+
+
+def test_wandb_continues_its_run_without_double_steps(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
+    wandb = pytest.importorskip("wandb")
+    sent, log = [], wandb.Run.log
+    monkeypatch.setattr(
+        wandb.Run, "log", lambda run, values, **how: sent.append((run.id, how["step"])) or log(run, values, **how)
+    )
+    try:
+        for resumed_step, steps in ((0, [0, 1, 2]), (1, [2, 3]), (0, [0])):
+            track(tmp_path / "run", {"wandb_project": "p"}, resumed_step, steps)
+    finally:
+        wandb.teardown()
+    first, afresh = dict.fromkeys(run for run, _ in sent)
+    assert sent == [(first, 0), (first, 1), (first, 2), (first, 3), (afresh, 0)]
+    assert b"reward" in next((tmp_path / "run").rglob(f"run-{first}.wandb")).read_bytes()
+    assert not [path for path in (tmp_path / "run").glob("wandb/offline-*/files/*") if path.is_file()]
