@@ -164,6 +164,11 @@ def test_a_run_in_progress_reports_its_whole_steps(run):
     assert "No text is stored" in words_of(report(run))
 
 
+def test_counts_may_be_written_as_floats(run):
+    make_run(run, metrics=lambda step: {"step": float(step), "eval_problems": 200.0})
+    assert "on 200 held-out problems" in words_of(report(run))
+
+
 def test_only_the_sample_is_read_and_it_has_the_rare_kinds(run, monkeypatch):
     problems = [*(problem(str(at)) for at in range(500)), problem("rare", (), gated=True, advice=advice(skip=True))]
     make_run(run, (0, 0), problems)

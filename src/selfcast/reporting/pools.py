@@ -116,5 +116,7 @@ def _distinct(names: Sequence[str], longer: Sequence[str]) -> list[str]:
 
 
 def _numbers(line: object) -> Metrics:
+    """Counts are whole again, as a round trip through a data frame makes them floats."""
     items = line.items() if isinstance(line, dict) else ()
-    return {name: value for name, value in items if isinstance(value, int | float) and isfinite(value)}
+    numbers = {name: value for name, value in items if isinstance(value, int | float) and isfinite(value)}
+    return numbers | {name: int(numbers[name]) for name in ("step", "eval_problems") if name in numbers}

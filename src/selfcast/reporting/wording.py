@@ -6,6 +6,7 @@ from statistics import fmean
 from selfcast.evaluation.estimates import Estimate
 from selfcast.reporting.seeds import plus_minus
 
+_GLUE = "\N{NO-BREAK SPACE}"
 _COUNTS = (1e9, " billion"), (1e6, " million"), (1e3, "k"), (1, "")
 _TIMES = (3600, " h"), (60, " min"), (1, " s")
 
@@ -23,7 +24,7 @@ def percent(*seeds: float) -> str:
 
 
 def with_interval(share: Estimate) -> str:
-    return f"{share.value:.0%} ({100 * share.low:.0f} to {100 * share.high:.0f})"
+    return f"{share.value:.0%} ({100 * share.low:.0f}{_GLUE}to{_GLUE}{100 * share.high:.0f})"
 
 
 def counted(number: int, noun: str) -> str:
@@ -33,4 +34,4 @@ def counted(number: int, noun: str) -> str:
 def _scaled(seeds: Sequence[float], size: float, unit: str) -> str:
     figure = plus_minus(seeds, 1 / size, digits=1 if size != 1 or 0 < fmean(seeds) < 1 else 0)
     figure = figure.replace(" ±", f"{unit} ±") if unit in ("k", "%") else figure
-    return figure.replace("± ", "±\N{NO-BREAK SPACE}") + unit.replace(" ", "\N{NO-BREAK SPACE}")
+    return figure.replace("± ", f"±{_GLUE}") + unit.replace(" ", _GLUE)

@@ -16,6 +16,8 @@ from selfcast.runs.folder import Metrics, RunFolder
 
 log = logging.getLogger(__name__)
 
+_UPLOAD_SECONDS = 120  # at the end; without a limit, a network that is down would hold the process for ever
+
 
 class _Tracker(Protocol):
     def send(self, step: int, values: dict[str, float]) -> None: ...
@@ -52,8 +54,8 @@ class _WeightsAndBiases:
 
         self._file, project = folder.path / "wandb.json", config.records.wandb_project
         saved = json.loads(self._file.read_bytes()) if resumed and self._file.exists() else {}
-        new = {"project": project, "id": uuid4().hex, "step": -1}
-        self._state: dict[str, Any] = saved if saved.get("project") == project else new
+        new: dict[str, Any] = {"project": project, "id": uuid4().hex, "step": -1}
+        self._state = saved if saved.get("project") == project else new
         self._run = wandb.init(
             project=project,
             id=self._state["id"],
@@ -65,12 +67,14 @@ class _WeightsAndBiases:
             # Only what was asked for: no console output, code, git state, packages or facts about the machine.
             settings=wandb.Settings(
                 console="off",
+                host="",
                 save_code=False,
                 disable_git=True,
                 x_disable_meta=True,
                 x_disable_stats=True,
                 x_disable_machine_info=True,
                 x_save_requirements=False,
+                finish_timeout=_UPLOAD_SECONDS,
             ),
         )
 
