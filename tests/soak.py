@@ -78,7 +78,12 @@ def watched_command(config, now, entries, seconds):
 
 
 def contents(folder):
-    files = (path for part in ("final", "rollouts") for path in sorted((folder / part).rglob("*")) if path.is_file())
+    files = (
+        path
+        for part in ("final", "rollouts", "figures")
+        for path in sorted((folder / part).rglob("*"))
+        if path.is_file()
+    )
     metrics = without_times(read_jsonl(folder / "metrics.jsonl"))
     return {"metrics": metrics} | {str(path.relative_to(folder)): path.read_bytes() for path in files}
 

@@ -26,6 +26,16 @@ def test_a_recipe_has_what_it_extends_unless_it_says_otherwise():
     assert len({load_config(recipe).folder for recipe in ROOT.glob("recipes/paper/*b.toml")}) == 12
 
 
+def test_recipes_are_known_by_name_from_anywhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("demo").mkdir()  # as after `--out demo`
+    Path("mine.toml").write_text('extends = "paper/mapr-4b"\nsteps = 5')
+    assert load_config("demo") == load_config(ROOT / "recipes/demo.toml")
+    assert (load_config("mine.toml").model, load_config("mine.toml").steps) == ("Qwen/Qwen3-4B-Base", 5)
+    with pytest.raises(selfcast.SelfcastError, match="The recipes are demo, paper/dapo-8b"):
+        load_config("dmeo")
+
+
 def test_a_recipe_that_extends_itself_is_refused(tmp_path):
     (tmp_path / "a.toml").write_text('extends = "a.toml"')
     with pytest.raises(selfcast.SelfcastError, match="extends itself"):

@@ -115,3 +115,12 @@ def test_wandb_continues_its_run_without_double_steps(tmp_path, monkeypatch):
     assert sent == [(first, 0), (first, 1), (first, 2), (first, 3), (afresh, 0)]
     assert b"reward" in next((tmp_path / "run").rglob(f"run-{first}.wandb")).read_bytes()
     assert not [path for path in (tmp_path / "run").glob("wandb/offline-*/files/*") if path.is_file()]
+
+
+def test_training_feeds_its_tracker_across_a_resume(settings):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    for steps in (1, 3):
+        result = selfcast.train(settings | {"steps": steps, "records": {"tensorboard": True}})
+    read = events.EventAccumulator(str(result.folder / "tensorboard")).Reload()
+    sent = [(event.step, event.value) for event in read.Scalars("generated_tokens")]
+    assert sent == [(line["step"], line["generated_tokens"]) for line in result.metrics]

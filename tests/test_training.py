@@ -50,6 +50,7 @@ def test_a_run_leaves_the_documented_folder(settings, tmp_path, architecture, ch
     assert first["reward"] == fmean(one["reward"] for group in groups for one in group["solutions"])
     assert first["generated_tokens"] > sum(one["tokens"] for group in groups for one in group["solutions"])
     assert [len(group["forecasts"]) for group in groups] == [2, 2, 2]
+    assert result.report == result.folder / "report.html" and result.report.stat().st_size
     trained = AutoModelForCausalLM.from_pretrained(result.model)
     assert not torch.equal(trained.lm_head.weight, load_plain(settings["model"]).lm_head.weight)
     assert trained.generate(

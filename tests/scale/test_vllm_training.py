@@ -54,7 +54,7 @@ def test_every_method_trains(settings, engine, method):
     result = selfcast.train(settings | {"method": method, "steps": 3, "sampler": engine}, reward=coin)
     assert_on_policy(result.metrics)
     assert all(line.get("forecast_valid", 1) == 1 for line in result.metrics)
-    assert not (result.folder / "weights").exists()
+    assert not (result.folder / ".handover").exists()
     assert all(os.environ.get(name) == before.get(name) for name in ("LD_PRELOAD", "RANK", "GLOO_SOCKET_IFNAME"))
 
 

@@ -81,6 +81,8 @@ def _summary(result: TrainResult) -> Iterator[tuple[str, str]]:
         )
     yield "Cost", f"{_clock(steps[-1]['seconds'])} of training, {steps[-1]['generated_tokens']:,} tokens generated"
     yield "Model", str(result.model)
+    if result.report:
+        yield "Report", str(result.report)
 
 
 def _change(steps: Sequence[Metrics], name: str) -> str:

@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from selfcast.config.loading import ConfigSource, load_config, to_toml
+from selfcast.distributed.environment import process_index
+from selfcast.reporting.api import report_after_training
 from selfcast.runs.folder import Metrics, RunFolder
+from selfcast.runs.trackers import require_trackers
 from selfcast.tasks.data.splits import load_splits
 from selfcast.tasks.rewards import Judge, RewardFunction, make_judge
 
@@ -21,6 +24,7 @@ class TrainResult:
     folder: Path
     model: Path  # opens with AutoModelForCausalLM.from_pretrained
     metrics: list[Metrics]  # the lines of metrics.jsonl
+    report: Path | None  # the HTML page
 
 
 def train(
@@ -35,7 +39,10 @@ def train(
     from selfcast.training.launch import launch
 
     folder = RunFolder(setup.config.folder)
-    return TrainResult(folder.path, folder.final, launch(setup, judge, on_step or (lambda metrics: None)))
+    history = launch(setup, judge, on_step or (lambda metrics: None))
+    return TrainResult(
+        folder.path, folder.final, history, None if process_index() else report_after_training(folder.path)
+    )
 
 
 def dry_run(config: ConfigSource, processes: int = 1, gpu_gigabytes: float | None = None) -> str:
@@ -62,6 +69,7 @@ def dry_run(config: ConfigSource, processes: int = 1, gpu_gigabytes: float | Non
 def _prepare(source: ConfigSource, reward: RewardFunction | None) -> tuple[Setup, Judge]:
     name = getattr(reward, "__name__", type(reward).__name__)
     config = load_config(source, {"reward": {"function": f"<python>:{name}"}} if reward else None)
+    require_trackers(config)
     judge = make_judge(config.reward, reward)
     splits = load_splits(config)
     from selfcast.training.setup import prepare

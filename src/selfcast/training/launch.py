@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
-from selfcast.config.loading import flatten
 from selfcast.distributed import ranks
 from selfcast.distributed.environment import local_count
 from selfcast.distributed.joining import joined
@@ -18,17 +17,17 @@ from selfcast.models.policy import Policy
 from selfcast.models.saving import model_writer
 from selfcast.models.sharded_policy import ShardedPolicy
 from selfcast.runs.atomic import atomically, keep_others
-from selfcast.runs.checkpoints import load_checkpoint, load_state, newest_checkpoint, require_shared
+from selfcast.runs.checkpoints import load_state
 from selfcast.runs.folder import Metrics, RunFolder
 from selfcast.runs.head_file import save_head
-from selfcast.runs.records import differences
+from selfcast.runs.trackers import tracking
 from selfcast.sampling.engines import open_sampler, require_engine
 from selfcast.sampling.spread import SpreadSampler
 from selfcast.tasks.rewards import Judge
 from selfcast.training.choosing import Chooser
 from selfcast.training.loop import Trainer
 from selfcast.training.memory import Machine, Sizes, reshards
-from selfcast.training.progress import Progress
+from selfcast.training.resuming import claim_run
 from selfcast.training.setup import Setup
 from selfcast.training.sharing import spread_judge, spread_states
 
@@ -40,13 +39,7 @@ def launch(setup: Setup, judge: Judge, on_step: Callable[[Metrics], None]) -> li
     with ExitStack() as stack:
         stack.enter_context(joined(setup.device, config.compute.timeout_seconds))
         stack.enter_context(_memory_explained())
-        _require_same_run(setup)
-        ranks.lead(lambda: stack.enter_context(folder.claimed()))
-        require_shared(folder.path)
-        ranks.lead(lambda: folder.check_resumable(config, fingerprints))
-        checkpoint = newest_checkpoint(folder.checkpoints)
-        progress = _progress(checkpoint, folder, config.steps)
-
+        checkpoint, progress = claim_run(setup, folder, stack)
         ranks.gather(lambda: require_engine(config.sampler))
         log.info(f"Training {setup.overview()}.")
         policy = _load_policy(setup)
@@ -62,36 +55,18 @@ def launch(setup: Setup, judge: Judge, on_step: Callable[[Metrics], None]) -> li
             config.sampler,
             cache_tokens=config.compute.cache_tokens,
             longest=setup.longest,
-            scratch=folder.path / "weights",
+            scratch=folder.path / ".handover",
         )
         sampler = SpreadSampler(stack.enter_context(engine))
         chooser = Chooser(setup, partial(spread_states, policy, sampler), progress)
         trainer = Trainer(setup, chooser, sampler, learner, partial(spread_judge, judge), folder, progress)
+        listeners = [stack.enter_context(tracking(config, folder, progress.step)), on_step] if ranks.is_leader() else []
         with deferred_signals():
-            trainer.run(history, on_step if ranks.is_leader() else lambda metrics: None)
+            trainer.run(history, listeners)
             sampler.release()
             write_model = model_writer(policy, setup.prompter.end_tokens)
             ranks.lead(lambda: _save_final(folder, write_model, chooser))
     return history
-
-
-def _require_same_run(setup: Setup) -> None:
-    own = dict(flatten(setup.config.model_dump())) | setup.splits.fingerprints | {"precision": str(setup.dtype)}
-    first, *others = ranks.gather(lambda: own)
-    for rank, other in enumerate(others, 1):
-        if changed := differences(first, other):
-            raise SelfcastError(f"rank {rank} was given another run than rank 0: {'; '.join(changed)}")
-
-
-def _progress(checkpoint: Path | None, folder: RunFolder, steps: int) -> Progress:
-    if not checkpoint and folder.final.exists():
-        raise SelfcastError(
-            f"{folder.path} holds a trained model but no checkpoint to resume from: choose another --out"
-        )
-    progress = Progress.restore(load_checkpoint(checkpoint)) if checkpoint else Progress()
-    if progress.step > steps:
-        raise SelfcastError(f"{folder.path} is at step {progress.step} already: raise --steps or choose another --out")
-    return progress
 
 
 def _load_policy(setup: Setup) -> Policy:

@@ -12,12 +12,12 @@ from selfcast.interruption import Interrupted
 from selfcast.learning.examples import Example
 from selfcast.learning.learner import Learner
 from selfcast.method.cloning import refill
+from selfcast.reporting.diagnosis import diagnose
 from selfcast.runs.checkpoints import save_checkpoint
 from selfcast.runs.folder import Metrics, RunFolder
 from selfcast.sampling.protocol import Sampler
 from selfcast.tasks.rewards import Judge
 from selfcast.training.choosing import Chooser
-from selfcast.training.diagnosis import diagnose
 from selfcast.training.forecasting import Forecaster
 from selfcast.training.groups import Group
 from selfcast.training.metrics import (
@@ -53,7 +53,7 @@ class Trainer:
         self._reported: set[str] = set()
         self._saved_step = progress.step
 
-    def run(self, history: list[Metrics], on_step: Callable[[Metrics], None]) -> None:
+    def run(self, history: list[Metrics], listeners: Sequence[Callable[[Metrics], None]]) -> None:
         """Train up to the last step, adding to `history`."""
         config, progress = self.config, self.progress
 
@@ -62,11 +62,14 @@ class Trainer:
             history.append({"step": progress.step, **metrics, **totals})
             ranks.lead(lambda: self.folder.append_metrics(history[-1]))
             progress.unrecorded = None
+            if self._is_due(config.checkpoint.every):
+                self._save(progress)
+            for listener in listeners:
+                listener(history[-1])
 
         if self._evaluates and not progress.step:
             groups = self.solver.held_out()
             record(solution_metrics(groups) | evaluation_metrics(groups))
-            on_step(history[-1])
         if history and history[-1]["step"] == progress.step:
             progress.unrecorded = None
         while progress.step < config.steps or progress.unrecorded:
@@ -75,9 +78,6 @@ class Trainer:
                 with self._saved_if_stopped():
                     metrics = metrics | evaluation_metrics(self.solver.held_out())
             record(metrics)
-            if self._is_due(config.checkpoint.every):
-                self._save(progress)
-            on_step(history[-1])
             self._check_health(history)
 
     def step(self) -> Metrics:

@@ -1,1 +1,0 @@
-from selfcast.reporting.diagnosis import diagnose as diagnose
