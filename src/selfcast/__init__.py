@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from selfcast.evaluation.api import regrade as regrade
     from selfcast.evaluation.files import check_data as check_data
     from selfcast.evaluation.results import compare as compare
+    from selfcast.inference.fitting import fit_forecaster as fit_forecaster
+    from selfcast.inference.model import Model as Model
     from selfcast.method.forecast import Forecast as Forecast
     from selfcast.method.forecast import parse_forecast as parse_forecast
     from selfcast.method.forecast_reward import Solution as Solution
@@ -26,12 +28,14 @@ os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
 _HOMES = {
     "Config": "config.schema",
     "Forecast": "method.forecast",
+    "Model": "inference.model",
     "Rubric": "tasks.grading.verdict",
     "SelfcastError": "errors",
     "Solution": "method.forecast_reward",
     "check_data": "evaluation.files",
     "compare": "evaluation.results",
     "evaluate": "evaluation.api",
+    "fit_forecaster": "inference.fitting",
     "grade": "tasks.grading.graders",
     "parse_forecast": "method.forecast",
     "regrade": "evaluation.api",

@@ -1,6 +1,8 @@
 """Printing. Nothing is read as markup, since messages quote users' and models' text."""
 
 import logging
+import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,10 +12,17 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 output = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 messages = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """With the characters that would steer a terminal spelt out."""
+    return _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], text)
+
 
 class _MessageHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        messages.print(record.getMessage(), style="yellow" if record.levelno >= logging.WARNING else None)
+        messages.print(printable(record.getMessage()), style="yellow" if record.levelno >= logging.WARNING else None)
 
 
 @contextmanager
@@ -25,7 +34,12 @@ def progress_bar() -> Iterator[Progress]:
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     try:
         with Progress(
-            *columns, console=messages, transient=True, refresh_per_second=1, disable=not messages.is_terminal
+            *columns,
+            console=messages,
+            transient=True,
+            refresh_per_second=1,
+            redirect_stdout=sys.stdout.isatty(),  # or else results that are piped would end up among the messages
+            disable=not messages.is_terminal,
         ) as bar:
             yield bar
     finally:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from selfcast.cli.console import progress_bar
+from selfcast.cli.console import printable, progress_bar
 from selfcast.runs.records import Record
 from selfcast.tasks.grading.verdict import Verdict
 
@@ -13,14 +13,14 @@ _SCORE = "{0[value]:.1%} ({0[low]:.1%} to {0[high]:.1%})"
 
 
 @contextmanager
-def shown_progress() -> Iterator[Callable[[str, int, int], None]]:
+def shown_progress() -> Iterator[Callable[[str, int, int | None], None]]:
     with progress_bar() as bar:
         task = bar.add_task("loading", total=None)
         yield lambda activity, done, total: bar.update(task, description=activity, completed=done, total=total)
 
 
 def show(result: Record, as_json: bool, as_text: Callable[[Record], str]) -> None:
-    print(json.dumps(result, indent=1) if as_json else as_text(result))
+    print(json.dumps(result, indent=1) if as_json else printable(as_text(result)))
 
 
 def show_evaluation(run: Callable[..., Record], settings: Mapping[str, Any], as_json: bool) -> None:

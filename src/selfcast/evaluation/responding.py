@@ -1,20 +1,16 @@
 """Sampling the responses that an evaluation still lacks."""
 
 from collections.abc import Callable
-from functools import cached_property
 
 from selfcast.config.schema import EvaluationConfig
 from selfcast.errors import SelfcastError
 from selfcast.evaluation.sets import EvaluationSet
 from selfcast.models.description import describe_model
 from selfcast.models.distribution import Distribution
-from selfcast.models.hardware import pick_device, pick_dtype
-from selfcast.models.policy import Policy
+from selfcast.rollouts.frozen_model import FrozenModel
 from selfcast.runs.evaluation_folder import EvaluationFolder
-from selfcast.sampling.embedded import EmbeddedSampler
-from selfcast.sampling.protocol import Request, Sampler
+from selfcast.sampling.protocol import Request
 from selfcast.tasks.data.checks import report, without_overlong
-from selfcast.tasks.prompts import Prompter
 
 # Responses between saves: several batches' worth, as each save waits for the longest.
 _ROUND = {"cpu": 512, "cuda": 4096}
@@ -22,20 +18,19 @@ _ROUND = {"cpu": 512, "cuda": 4096}
 
 class Responder:
     def __init__(self, config: EvaluationConfig) -> None:
-        self._config, self._device = config, pick_device(config.compute.device)
-        self._model = describe_model(config.model)
-        self._prompter = Prompter(self._model.tokenizer, self._model.end_tokens, config.prompt)
+        self._config, self._model = config, FrozenModel(describe_model(config.model), config.prompt, config.compute)
+        self._prompter = self._model.prompter
 
     def respond(self, one: EvaluationSet, folder: EvaluationFolder, advance: Callable[[int], None]) -> None:
         config, prompter = self._config, self._prompter
         missing = self._missing(one, folder)
         advance(len(one.problems) - len(missing))
-        size = max(1, _ROUND[self._device.type] // config.samples)
+        size = max(1, _ROUND[self._model.device.type] // config.samples)
         for start in range(0, len(missing), size):
             problems = {key: one.problems[one.index_of[key]] for key in missing[start : start + size]}
             prompts = {key: prompter.solution_text(problem) for key, problem in problems.items()}
             requests = [self._request(key, prompter.encode_prompt(text)) for key, text in prompts.items()]
-            sampled = self._sampler.generate(requests, Distribution(config.temperature, config.top_p))
+            sampled = self._model.sampler.generate(requests, Distribution(config.temperature, config.top_p))
             records = [
                 {
                     "id": key,
@@ -63,7 +58,7 @@ class Responder:
                 )
             done.add(record["id"])
         fitting = one.problems
-        if context := self._model.context_length:
+        if context := self._model.description.context_length:
             reason = f"the prompt fills the model's context of {context} tokens"
             fitting = without_overlong(
                 fitting, lambda problem: len(self._prompter.solution_prompt(problem)), context - 1, reason
@@ -73,12 +68,5 @@ class Responder:
         return [key for key, at in one.index_of.items() if key not in done and one.problems.entries["key"][at] in keys]
 
     def _request(self, key: str, prompt: list[int]) -> Request:
-        config, context = self._config, self._model.context_length
-        budget = min(config.max_new_tokens, context - len(prompt)) if context else config.max_new_tokens
+        config, budget = self._config, self._model.room_after(len(prompt), self._config.max_new_tokens)
         return Request(prompt, config.samples, budget, (config.seed, *(int(part, 16) for part in key.split("-"))))
-
-    @cached_property
-    def _sampler(self) -> Sampler:
-        dtype = pick_dtype(self._config.compute.precision, self._device)
-        policy = Policy(self._model, self._device, dtype, trainable=False)
-        return EmbeddedSampler(policy, self._prompter.end_tokens, self._config.compute.cache_tokens)

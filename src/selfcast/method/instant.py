@@ -3,17 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
+from statistics import fmean
+from typing import Self
 
 import numpy as np
 from pydantic import BaseModel
 
 from selfcast.method import pass_rates
+from selfcast.method.forecast_reward import Solution
 from selfcast.method.pass_rates import RATES, Floats
-from selfcast.method.ridge import fit_ridge, predict
+from selfcast.method.ridge import fit_ridge, predict, standardising
 
 _HALF_LIFE = 10  # steps, of an outcome's weight: it describes an older policy
 _LEAST_OUTCOMES = 8
 _OWN_WEIGHT = 0.5  # of how far the head missed a problem the last time
+_FAMILIAR = 2  # times as far from the fitted problems' centre as the farthest of them, in squared distance
 
 
 class Observation(BaseModel):
@@ -26,6 +30,23 @@ class Observation(BaseModel):
     strength: float  # 0 if its rewards were all equal
     uncut: bool  # it had no cutoff, so its lengths are not biased by one
     own_shift: float = 0.0  # what the problem's own history added to its forecast
+
+    @classmethod
+    def of(
+        cls, graded: Sequence[Solution], has_signal: bool, step: int = 0, uncut: bool = True, own_shift: float = 0.0
+    ) -> Self:
+        right = [solution.length for solution in graded if solution.correct]
+        # Rewards can differ among solutions that are all right or all wrong.
+        mixed = pass_rates.strength(len(right), len(graded)) or 1.0
+        return cls(
+            step=step,
+            samples=len(graded),
+            right_lengths=right,
+            mean_length=fmean(solution.length for solution in graded),
+            strength=mixed if has_signal else 0.0,
+            uncut=uncut,
+            own_shift=own_shift,
+        )
 
     @property
     def log_odds(self) -> float:
@@ -60,6 +81,7 @@ class Head:
     calibration: Floats  # intercept and slope from the score to the belief's centre, and its spread
     overruns: Floats  # sorted: uncut right solutions' lengths over their forecast
     evidence: Floats  # a scalar: by how many standard errors its left-out forecasts of signal beat chance
+    region: Floats  # the centre and the radii of the features that it knows
 
     def forecast(self, features: Floats, own_shifts: Floats | float = 0.0) -> list[InstantForecast]:
         scores, mean_lengths, right_lengths = (predict(line, features) for line in self.lines)
@@ -67,6 +89,11 @@ class Head:
         beliefs = pass_rates.belief(intercept + slope * (scores + own_shifts), spread)
         lengths = np.exp(np.clip([mean_lengths, right_lengths], 0, 20)).tolist()
         return [InstantForecast(*parts) for parts in zip(beliefs, scores.tolist(), *lengths, strict=True)]
+
+    def is_familiar(self, features: Floats) -> list[bool]:
+        """For each row, whether it is like those that the lines were fitted to. Far from them they say nothing."""
+        centre, radii = self.region
+        return ((((features - centre) / radii) ** 2).sum(1) <= 1).tolist()
 
     def cutoff(self, forecast: InstantForecast, loss: float) -> int | None:
         """The length that at most a share `loss` of right solutions pass (a conformal quantile), once that is known."""
@@ -104,7 +131,10 @@ def fit_head(features: Floats, observations: Sequence[Observation], samples: int
         for at, forecast in zip(solved, np.exp(left_out), strict=True):
             overruns += [length / forecast for length in observations[at].right_lengths if observations[at].uncut]
     lines = np.stack([difficulty.line, cost.line, length_line])
-    return Head(lines, np.array([*line[:2], spread]), np.sort(overruns), np.array(evidence))
+    centre, scale = standardising(features, weights)
+    radius = np.sqrt(_FAMILIAR * (((features - centre) / scale) ** 2).sum(1).max()) + 1e-6
+    region = np.stack([centre, radius * scale])
+    return Head(lines, np.array([*line[:2], spread]), np.sort(overruns), np.array(evidence), region)
 
 
 def _evidence(expected: Floats, actual: Floats, steps: Floats) -> float:

@@ -24,6 +24,14 @@ def updated(prior: Floats, right: Floats, samples: Floats) -> Floats:
     return _normalised(np.log(prior + 1e-300) + evidence)
 
 
+def interval(belief: Floats, mass: float) -> tuple[float, float]:
+    """The central range of rates that holds `mass`. A grid point stands for the log-odds nearest to it."""
+    upper_edges = LOG_ODDS + (LOG_ODDS[1] - LOG_ODDS[0]) / 2
+    low, high = 1 / (1 + np.exp(-np.interp([(1 - mass) / 2, (1 + mass) / 2], belief.cumsum(), upper_edges)))
+    return float(low), float(high)
+
+
+@cache
 def signal_chance(samples: int) -> Floats:
     """At each rate, the chance that a group has both right and wrong solutions."""
     return 1 - RATES**samples - (1 - RATES) ** samples

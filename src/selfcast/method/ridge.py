@@ -14,10 +14,14 @@ class Fit(NamedTuple):
     left_out: Floats  # each row's prediction by the other rows
 
 
-def fit_ridge(features: Floats, targets: Floats, weights: Floats) -> Fit:
-    centre, mean = np.average(features, 0, weights), np.average(targets, 0, weights)
+def standardising(features: Floats, weights: Floats) -> tuple[Floats, Floats]:
+    """The centre and the scale after which a row's squares sum to about 1."""
     spread = features.std(0)
-    scale = (spread + 0.01 * spread.mean() + 1e-6) * np.sqrt(features.shape[1])
+    return np.average(features, 0, weights), (spread + 0.01 * spread.mean() + 1e-6) * np.sqrt(features.shape[1])
+
+
+def fit_ridge(features: Floats, targets: Floats, weights: Floats) -> Fit:
+    (centre, scale), mean = standardising(features, weights), np.average(targets, 0, weights)
     scaled = (features - centre) / scale
     kernel = scaled @ scaled.T + 100  # the constant is an intercept that is as good as free
 

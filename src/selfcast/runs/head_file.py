@@ -1,14 +1,58 @@
-"""The instant forecast's head, as a file in its model's folder."""
+"""A model's forecaster, as one file: the instant head, and the conditions under which its forecasts hold."""
 
+import json
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from safetensors.numpy import save_file
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
 
+from selfcast.config.inference import Conditions
+from selfcast.errors import SelfcastError, explained
 from selfcast.method.instant import Head
+from selfcast.runs.atomic import atomically
 
-FORMAT_VERSION = 1
-_NAME = "forecaster.head"  # safetensors; but vLLM would load a *.safetensors file as the model's weights
+FORMAT_VERSION = 2
+FILE_NAME = "forecaster.head"  # safetensors; but vLLM would load a *.safetensors file as the model's weights
 
 
-def save_head(head: Head, model_folder: Path) -> None:
-    save_file(vars(head), model_folder / _NAME, {"format": str(FORMAT_VERSION)})
+@dataclass(frozen=True)
+class SavedForecaster:
+    conditions: Conditions
+    head: Head | None
+    model_digest: str
+    written_steps: int  # in which written forecasts were trained
+    trust_at: float  # the evidence that the head needs
+
+    @property
+    def trusted(self) -> bool:
+        return self.head is not None and bool(self.head.evidence >= self.trust_at)
+
+
+def write_forecaster(forecaster: SavedForecaster, path: Path) -> None:
+    fields: dict[str, Any] = vars(forecaster) | {"conditions": forecaster.conditions.model_dump()}
+    arrays = vars(head) if (head := fields.pop("head")) else {}
+    with atomically(path) as partial:  # one entry of metadata, as several are written in any order
+        partial.write_bytes(save(arrays, {"selfcast": json.dumps({"format": FORMAT_VERSION, **fields})}))
+
+
+def read_forecaster(path: Path) -> SavedForecaster:
+    damaged = explained(f"cannot read the forecaster {path}", SafetensorError, OSError, ValueError, KeyError, TypeError)
+    with damaged, safe_open(path, "np") as file:
+        if "selfcast" not in (file.metadata() or {}):
+            raise SelfcastError(f"{path} does not say which prompts and model it is for")
+        fields, names = dict(json.loads(file.metadata()["selfcast"])), file.keys()
+        if fields["format"] > FORMAT_VERSION:
+            raise SelfcastError(f"{path} was written by a newer selfcast: upgrade to use it")
+        arrays = {name: file.get_tensor(name) for name in names}
+        if not all(np.isfinite(array).all() for array in arrays.values()):
+            raise ValueError("some of its numbers are not finite")
+        return SavedForecaster(
+            Conditions.model_validate(fields["conditions"]),
+            Head(**arrays) if arrays else None,
+            str(fields["model_digest"]),
+            int(fields["written_steps"]),
+            float(fields["trust_at"]),
+        )

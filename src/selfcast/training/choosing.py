@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from selfcast.method.instant import Head, InstantForecast, Observation, fit_head
-from selfcast.method.pass_rates import strength
 from selfcast.method.steering import Advice
 from selfcast.models.prefix_tree import shared_length
 from selfcast.runs.folder import Metrics
@@ -133,16 +132,10 @@ class Chooser:
         return max(1, int(per_step * step) - int(per_step * (step - 1)))
 
     def _observe(self, group: Group) -> Observation:
-        solutions = group.solutions.graded
-        right = [solution.length for solution in solutions if solution.correct]
-        # Rewards can differ among solutions that are all right or all wrong.
-        mixed = strength(len(right), len(solutions)) or 1.0
-        return Observation(
-            step=self._progress.step,
-            samples=len(solutions),
-            right_lengths=right,
-            mean_length=fmean(solution.length for solution in solutions),
-            strength=mixed if group.solutions.has_signal else 0.0,
+        return Observation.of(
+            group.solutions.graded,
+            group.solutions.has_signal,
+            self._progress.step,
             uncut=group.cutoff is None,
             own_shift=self._progress.memory.own_shifts.get(group.key, 0.0),
         )

@@ -4,14 +4,13 @@ from collections.abc import Iterator, Sequence
 from math import ceil
 
 from selfcast.method.cloning import Expert, ScoredForecast, expert_text
-from selfcast.method.forecast import CLOSING, forecast_schema, parse_forecast
 from selfcast.method.forecast_reward import Outcome, Weights
 from selfcast.method.steering import Advice, advise
-from selfcast.models.distribution import Distribution
-from selfcast.sampling.protocol import Form, Request, Sampler
+from selfcast.rollouts.forecasts import forecast_budget, write_forecasts
+from selfcast.sampling.protocol import Sampler
 from selfcast.tasks.prompts import forecast_opening
 from selfcast.training.groups import Forecasts, Group
-from selfcast.training.setup import Setup, forecast_budget
+from selfcast.training.setup import Setup
 
 _FORECAST_STREAM = 2
 
@@ -60,25 +59,10 @@ class Forecaster:
                     yield Expert(step, forecasts.prompt + context, cloned)
 
     def _write(self, groups: Sequence[Group]) -> None:
-        config, prompter = self._config, self._prompter
-        schema = forecast_schema(config.max_new_tokens, config.forecast.max_notions)
-        guided = config.forecast.format == "guided"
-        form = Form(config.reasoning_tokens, CLOSING, schema, prompter.end_token) if guided else None
-        prompts = [prompter.encode_prompt(prompter.forecast_text(group.problem, config)) for group in groups]
-        requests = [
-            Request(
-                prompt,
-                config.forecast_samples,
-                forecast_budget(config),
-                (config.seed, _FORECAST_STREAM, group.place),
-                form,
-            )
-            for group, prompt in zip(groups, prompts, strict=True)
-        ]
-        sampled = self._sampler.generate(requests, Distribution.of(config.sampling))
-        for group, prompt, completions in zip(groups, prompts, sampled, strict=True):
-            texts = [forecast_opening(config) + prompter.decode(completion.tokens) for completion in completions]
-            parsed = [parse_forecast(text, config.max_new_tokens) for text in texts]
+        seeds = [(self._config.seed, _FORECAST_STREAM, group.place) for group in groups]
+        problems = [group.problem for group in groups]
+        written = write_forecasts(problems, seeds, self._config, self._prompter, self._sampler)
+        for group, (prompt, completions, texts, parsed) in zip(groups, written, strict=True):
             group.forecasts = Forecasts(prompt, completions, texts, [None] * len(texts), parsed)
 
     def _score(self, group: Group) -> None:

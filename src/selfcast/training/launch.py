@@ -13,10 +13,10 @@ from selfcast.models.prompt_states import prompt_states
 from selfcast.runs.atomic import atomically
 from selfcast.runs.checkpoints import load_newest_checkpoint
 from selfcast.runs.folder import Metrics, RunFolder
-from selfcast.runs.head_file import save_head
 from selfcast.sampling.embedded import EmbeddedSampler
 from selfcast.tasks.rewards import Judge
 from selfcast.training.choosing import Chooser
+from selfcast.training.forecaster_file import save_forecaster
 from selfcast.training.loop import Trainer
 from selfcast.training.progress import Progress, weights_of
 from selfcast.training.setup import Setup
@@ -49,6 +49,5 @@ def launch(setup: Setup, judge: Judge, folder: RunFolder, on_step: Callable[[Met
         Trainer(setup, chooser, sampler, learner, judge, folder, progress).run(history, on_step)
     with atomically(folder.final) as final:
         policy.save(final, setup.prompter.end_tokens)
-        if chooser.head:
-            save_head(chooser.head, final)
+        save_forecaster(final, setup, chooser.head, history)
     return history

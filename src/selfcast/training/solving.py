@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from selfcast.method.advantages import overlong_penalty
 from selfcast.models.distribution import Distribution
+from selfcast.rollouts.solutions import judge_solutions
 from selfcast.sampling.protocol import Request, Sampler
-from selfcast.tasks.rewards import Attempt, Judge
+from selfcast.tasks.rewards import Judge
 from selfcast.training.groups import Group
 from selfcast.training.setup import Setup
 
@@ -36,18 +37,14 @@ class Solver:
             budget = min(limit, group.cutoff or limit)
             requests.append(Request(group.solutions.prompt, samples, budget, (self._config.seed, stream, group.place)))
         sampled = self._sampler.generate(requests, distribution)
-        pairs = [(group, one) for group, completions in zip(groups, sampled, strict=True) for one in completions]
-        attempts = [
-            Attempt(group.problem, self._prompter.decode(one.tokens), one.tokens, one.stop != "end")
-            for group, one in pairs
-        ]
-        judgements = self._judge(attempts) if attempts else []
-        for (group, completion), attempt, judgement in zip(pairs, attempts, judgements, strict=True):
-            if completion.stop == "length" and len(completion.tokens) < limit:
-                completion.stop = "cutoff"
-            penalty = overlong_penalty(len(completion.tokens), limit, self._config.reward.overlong_tokens)
-            reward = None if judgement.reward is None else judgement.reward - penalty
-            group.solutions.add(completion, attempt.text, judgement, reward)
+        judged = judge_solutions([group.problem for group in groups], sampled, self._prompter, self._judge)
+        for group, solutions in zip(groups, judged, strict=True):
+            for completion, text, judgement in solutions:
+                if completion.stop == "length" and len(completion.tokens) < limit:
+                    completion.stop = "cutoff"
+                penalty = overlong_penalty(len(completion.tokens), limit, self._config.reward.overlong_tokens)
+                reward = None if judgement.reward is None else judgement.reward - penalty
+                group.solutions.add(completion, text, judgement, reward)
 
     def _prompt(self, group: Group) -> list[int]:
         prompt = self._prompter.solution_prompt(group.problem, group.hints)

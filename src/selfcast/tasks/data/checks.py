@@ -44,6 +44,10 @@ def checked(problems: Iterable[Problem], evaluated: Iterable[Problem] = ()) -> D
     return dataset
 
 
+def why_ungradable(problem: Problem) -> str | None:
+    return _FAULTS.get(_fault(problem) or "")
+
+
 def _fault(problem: Problem) -> str | None:
     answer, rubric = problem.answer, problem.rubric
     if not problem.text:

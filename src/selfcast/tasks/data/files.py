@@ -6,14 +6,14 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from selfcast.errors import SelfcastError, explained
 
-_TABLES, _JSON, _COLUMNAR = (".csv", ".tsv"), (".jsonl", ".ndjson", ".json"), (".parquet", ".arrow")
-SUFFIXES = (*_JSON, *_TABLES, *_COLUMNAR)
+TABLES, JSON, COLUMNAR = (".csv", ".tsv"), (".jsonl", ".ndjson", ".json"), (".parquet", ".arrow")
+SUFFIXES = (*JSON, *TABLES, *COLUMNAR)
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 30
 _CHUNK = 1 << 20
@@ -25,10 +25,16 @@ class Row(NamedTuple):
     source: str
     values: dict[str, Any]
     delimiter: str = ""  # of the table that it is from
+    text: str = ""  # as it stands in a text file
+    header: str = ""  # of its table, likewise
 
 
 def file_kind(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def opener_of(name: str) -> Callable[..., Any]:
+    return gzip.open if name.lower().endswith(".gz") else open
 
 
 def read_rows(path: Path, is_known_column: Callable[[str], bool], name: str = "") -> Iterator[Row]:
@@ -37,22 +43,27 @@ def read_rows(path: Path, is_known_column: Callable[[str], bool], name: str = ""
     kind = file_kind(Path(name))
     if kind not in SUFFIXES:
         raise SelfcastError(f"{name} is not a kind of file that selfcast reads: save it as {', '.join(SUFFIXES)}")
-    opener = gzip.open if name.lower().endswith(".gz") else open
+    opener = opener_of(name)
     with explained(f"cannot read {name}", OSError, ValueError, EOFError, RecursionError, zlib.error):
-        if kind in _COLUMNAR:
+        if kind in COLUMNAR:
             with opener(path, "rb") as binary:
                 yield from _columnar_rows(binary, name, kind)
             return
         try:
-            with opener(path, "rt", encoding="utf-8-sig") as text:
-                yield from _table_rows(text, name, is_known_column) if kind in _TABLES else _json_rows(text, name)
+            with opener(path, "rt", encoding="utf-8-sig", newline="" if kind in TABLES else None) as text:
+                yield from _table_rows(text, name, is_known_column) if kind in TABLES else _json_rows(text, name)
         except UnicodeDecodeError:
             raise SelfcastError(f"{name} is not UTF-8 text: save it again with the encoding UTF-8") from None
 
 
+def columnar_batches(file: Any, kind: str) -> Iterator[Any]:
+    from pyarrow import ipc, parquet
+
+    return parquet.ParquetFile(file).iter_batches(256) if kind == ".parquet" else ipc.open_stream(file)
+
+
 def _columnar_rows(file: Any, name: str, kind: str) -> Iterator[Row]:
     import pyarrow as pa
-    from pyarrow import ipc, parquet
 
     def as_written(batch: Any) -> Any:
         """Widened directly, a 32-bit 0.1 would become 0.10000000149."""
@@ -61,8 +72,7 @@ def _columnar_rows(file: Any, name: str, kind: str) -> Iterator[Row]:
         ]
         return pa.record_batch(columns, names=batch.schema.names)
 
-    batches = parquet.ParquetFile(file).iter_batches(256) if kind == ".parquet" else ipc.open_stream(file)
-    rows = chain.from_iterable(as_written(batch).to_pylist() for batch in batches)
+    rows = chain.from_iterable(as_written(batch).to_pylist() for batch in columnar_batches(file, kind))
     return (Row(f"{name} row {number}", values) for number, values in enumerate(rows, 1))
 
 
@@ -91,7 +101,7 @@ def _json_rows(file: IO[str], name: str) -> Iterator[Row]:
             raise SelfcastError(f"{name} line {line} is not JSON: {cause}") from None
         if not isinstance(values, dict):
             raise SelfcastError(f"{name} line {line} is not a JSON object")
-        yield Row(f"{name} line {line}", values)
+        yield Row(f"{name} line {line}", values, text=text[start:at])
         line += text.count("\n", start, at)
 
 
@@ -101,14 +111,17 @@ def _table_rows(file: IO[str], name: str, is_known_column: Callable[[str], bool]
     if not "".join(head).strip():
         return
     skipped, delimiter = _find_header(head, is_known_column)
-    reader = csv.reader(chain(head[skipped:], file), delimiter=delimiter, skipinitialspace=True, strict=True)
+    lines, as_written = tee(chain(head[skipped:], file))
+    uniform = (text.replace("\r\n", "\n").replace("\r", "\n") for text in lines)
+    reader = csv.reader(uniform, delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
-    line = skipped + 1
+    line, header_text = skipped + 1, ""
     try:
         for cells in reader:
             cells = [cell.strip() for cell in cells]
+            text = "".join(islice(as_written, skipped + reader.line_num + 1 - line))
             if not header:
-                header = cells
+                header, header_text = cells, text
                 if repeated := [cell for cell in header if cell and header.count(cell) > 1]:
                     raise SelfcastError(f"{name} line {line}: two columns are named {repeated[0]}")
             elif any(cells[len(header) :]) or (any(cells[-1:]) and len(cells) == len(header) and not header[-1]):
@@ -121,7 +134,7 @@ def _table_rows(file: IO[str], name: str, is_known_column: Callable[[str], bool]
             elif any(cells) and cells != header:
                 values = dict(zip(header, chain(cells, [""] * len(header)), strict=False))
                 values.pop("", None)
-                yield Row(f"{name} line {line}", values, delimiter)
+                yield Row(f"{name} line {line}", values, delimiter, text, header_text)
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise SelfcastError(f"{name} line {line} has a quote that is stray or never closed ({error})") from None

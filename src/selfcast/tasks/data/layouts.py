@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
 from string import ascii_uppercase
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from selfcast.config.schema import DatasetConfig
 from selfcast.errors import SelfcastError
@@ -29,6 +29,7 @@ from selfcast.tasks.grading.extraction import final_answer
 from selfcast.tasks.grading.verdict import Rubric, Verdict
 from selfcast.tasks.problem import Problem
 
+_Answers = Literal["needed", "optional", "raw", "ignored"]  # raw ones are for a reward function
 _HEAD_ROWS = 32  # that decide a file's layout
 _MATH = Rubric()
 _CONTEXT_NAMES, _OPTION_NAMES = ("context", "body", "passage", "table"), ("options", "choices")
@@ -74,6 +75,8 @@ def _usual(problem: Problem) -> Problem:
             is_option = problem.answer[:1].upper() in choices or (
                 len(choices) > 2 and problem.answer in choices.values()
             )
+            if not problem.answer:  # then only the text tells: it states its operands
+                is_option = len(choices) > 2 and not all(option in problem.text for option in choices.values())
             if names[0] != "a" or is_option:
                 return with_choices(problem, choices)
     return problem
@@ -156,8 +159,47 @@ def to_problems(
     rows = iter(rows)
     if not (head := list(islice(rows, _HEAD_ROWS))):
         return
+    read_row = _row_reader(head, config, expected, "needed" if need_answers else "raw")
+    first = list(map(read_row, head))
+    reading = config.answer_is or find_reading(first)
+    yield from (labelled(problem, reading) for problem in chain(first, map(read_row, rows)))
+
+
+class Entry(NamedTuple):
+    """A row, usable or not."""
+
+    row: Row
+    problem: Problem | None
+    fault: str | None = None  # why it has no problem, or why its problem has no answer
+
+
+def to_entries(rows: Iterable[Row], config: DatasetConfig, expected: Layout | None = None) -> Iterator[Entry]:
+    """As `to_problems`, but answers are optional, and a faulty row stops nothing."""
+    rows = iter(rows)
+    if not (head := list(islice(rows, _HEAD_ROWS))):
+        return
+    readers = _row_reader(head, config, expected, "optional"), _row_reader(head, config, expected, "ignored")
+
+    def entry(row: Row) -> Entry:
+        fault = None
+        for read in readers:
+            try:
+                return Entry(row, read(row), fault)
+            except SelfcastError as error:
+                fault = str(error).removeprefix(row.source).lstrip(": ")
+        return Entry(row, None, fault)
+
+    first = list(map(entry, head))
+    reading = config.answer_is or find_reading([one.problem for one in first if one.problem])
+    for one in chain(first, map(entry, rows)):
+        yield one._replace(problem=labelled(one.problem, reading)) if one.problem else one
+
+
+def _row_reader(
+    head: Sequence[Row], config: DatasetConfig, expected: Layout | None, answers: _Answers
+) -> Callable[[Row], Problem]:
     is_code = not config.problem_column and code_task(head[0].values)
-    read = _code_problem if is_code else _reader(head, config, need_answers, expected)
+    read = _code_problem if is_code else _reader(head, config, answers, expected)
 
     def read_row(row: Row) -> Problem:
         try:
@@ -165,9 +207,7 @@ def to_problems(
         except (KeyError, TypeError, ValueError) as error:
             raise SelfcastError(f"{row.source} is not laid out like the rows before it ({error!r})") from None
 
-    first = list(map(read_row, head))
-    reading = config.answer_is or find_reading(first)
-    yield from (labelled(problem, reading) for problem in chain(first, map(read_row, rows)))
+    return read_row
 
 
 @dataclass
@@ -195,19 +235,21 @@ def _code_problem(row: Row) -> Problem:
 
 
 def _reader(
-    head: Sequence[Row], config: DatasetConfig, need_answers: bool, expected: Layout | None
+    head: Sequence[Row], config: DatasetConfig, answers: _Answers, expected: Layout | None
 ) -> Callable[[Row], Problem]:
     layout = next((layout for layout in (expected, *_RECOGNISED) if layout and layout.fits(head)), None)
     in_chat = "prompt" if isinstance(head[0].values.get("prompt"), list) else None  # TRL's, beside any raw columns
     problem_name = config.problem_column or (layout.problem if layout else in_chat)
     answer_name = config.answer_column or (layout.answer if layout else None)
     problem_columns = find_columns(head, problem_name, PROBLEM_NAMES, "problem")
-    answer_columns = find_columns(head, answer_name, ANSWER_NAMES, "answer", need_answers)
-    is_worked = need_answers and plain_name(answer_columns[0]) in ANSWER_NAMES[-1] and layout is not CRUXEVAL
+    answer_columns = find_columns(head, answer_name, ANSWER_NAMES, "answer", answers == "needed")
+    answer_columns = [] if answers == "ignored" else answer_columns
+    for_grader = bool(answer_columns) and answers != "raw"
+    is_worked = for_grader and plain_name(answer_columns[0]) in ANSWER_NAMES[-1] and layout is not CRUXEVAL
 
     def read(row: Row) -> Problem:
         text, history = as_problem(cell(row, problem_columns, "problem"), row.source)
-        answer = as_answer(cell(row, answer_columns, "answer"), row, config.decimal_comma, need_answers)
+        answer = as_answer(cell(row, answer_columns, "answer"), row, config.decimal_comma, for_grader)
         problem = (layout.finish if layout else _usual)(Problem(text, answer, row.source, history, row.values, _MATH))
         return _worked_solution(problem) if is_worked else problem
 

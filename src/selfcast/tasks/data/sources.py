@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from selfcast.config.schema import DatasetConfig, RewardConfig
 from selfcast.errors import SelfcastError, explained
@@ -15,7 +15,7 @@ from selfcast.tasks.data import arithmetic
 from selfcast.tasks.data.benchmarks import BENCHMARKS, SUITES, Hub, benchmark_name
 from selfcast.tasks.data.columns import ANSWER_NAMES, PROBLEM_NAMES, is_among, plain_name
 from selfcast.tasks.data.files import SUFFIXES, Row, file_kind, read_rows
-from selfcast.tasks.data.layouts import to_problems
+from selfcast.tasks.data.layouts import Entry, to_entries, to_problems
 from selfcast.tasks.problem import Problem
 
 log = logging.getLogger(__name__)
@@ -77,6 +77,31 @@ class Source:
                 problem = replace(problem, rubric=replace(problem.rubric, grader=grader))
             yield problem
 
+    def entries(self, purpose: Purpose, config: DatasetConfig) -> Iterator[Entry]:
+        """Every row, with or without an answer, usable or not."""
+        if self.generated:
+            for problem in self._as_stored(purpose, config, True, None):
+                yield Entry(Row(problem.source, dict(problem.columns)), problem)
+        benchmark = BENCHMARKS[self.benchmark] if self.benchmark else None
+        for rows in self._included(purpose, config):
+            for entry in to_entries(rows, config, benchmark.layout if benchmark else None):
+                if benchmark and benchmark.grader and (problem := entry.problem) and problem.rubric:
+                    entry = entry._replace(
+                        problem=replace(problem, rubric=replace(problem.rubric, grader=benchmark.grader))
+                    )
+                yield entry
+
+    def rows(self, purpose: Purpose, config: DatasetConfig) -> Iterator[Row]:
+        """Those of `entries`, without the work of finding their problems."""
+        if self.generated:
+            return (entry.row for entry in self.entries(purpose, config))
+        return (row for rows in self._included(purpose, config) for row in rows)
+
+    def files(self, purpose: Purpose, config: DatasetConfig) -> list[Path]:
+        if self.path and self.path.is_dir():
+            return _files_of(self.path, purpose, _split(purpose, config))
+        return [self.path] if self.path else []
+
     def _as_stored(
         self, purpose: Purpose, config: DatasetConfig, need_answers: bool, count: int | None
     ) -> Iterator[Problem]:
@@ -87,10 +112,14 @@ class Source:
                 if training
                 else arithmetic.held_out_problems(config.seed, count or _GENERATED_PROBLEMS)
             )
-        benchmark = BENCHMARKS[self.benchmark] if self.benchmark else None
+        for rows in self._included(purpose, config):
+            yield from to_problems(
+                rows, config, need_answers, BENCHMARKS[self.benchmark].layout if self.benchmark else None
+            )
+
+    def _included(self, purpose: Purpose, config: DatasetConfig) -> Iterator[Iterable[Row]]:
         for rows in self._tables(purpose, config):
-            included = (row for row in rows if not benchmark or benchmark.includes(row.values))
-            yield from to_problems(included, config, need_answers, benchmark.layout if benchmark else None)
+            yield (row for row in rows if not self.benchmark or BENCHMARKS[self.benchmark].includes(row.values))
 
     def _tables(self, purpose: Purpose, config: DatasetConfig) -> Iterator[Iterable[Row]]:
         given = [[plain_name(name) for name in (config.problem_column, config.answer_column) if name]]
@@ -98,14 +127,13 @@ class Source:
         def is_known(column: str) -> bool:
             return is_among(column, given, PROBLEM_NAMES, ANSWER_NAMES)
 
-        split = config.split if purpose == "training" else config.eval_split
         if self.path and self.path.is_dir():
-            for file in _files_of(self.path, purpose, split):
+            for file in self.files(purpose, config):
                 yield read_rows(file, is_known, str(file.relative_to(self.path)))
         elif self.path:
             yield read_rows(self.path, is_known)
         elif self.hub:
-            yield _hub_rows(Hub(self.hub, split, config.subset), purpose)
+            yield _hub_rows(Hub(self.hub, _split(purpose, config), config.subset), purpose)
         elif self.benchmark:
             remedy = f" (a local copy can stand in: --data {self.name}=PATH)"
             for origin in BENCHMARKS[self.benchmark].origins:
@@ -136,6 +164,10 @@ def _short_name(path: Path) -> str:
     return re.sub(r"[^\w.+-]", "_", f"{path.parent.name}-{stem}" if is_split else stem)
 
 
+def _split(purpose: Purpose, config: DatasetConfig) -> str | None:
+    return config.split if purpose == "training" else config.eval_split
+
+
 def _pick_split(present: Iterable[str], purpose: Purpose) -> str | None:
     return next((split for split in _SPLITS[purpose] if split in present), None)
 
@@ -162,7 +194,8 @@ def _files_of(folder: Path, purpose: Purpose, split: str | None) -> list[Path]:
     return files
 
 
-def _hub_rows(hub: Hub, purpose: Purpose, remedy: str = "") -> Iterator[Row]:
+def hub_split(hub: Hub, purpose: Purpose, remedy: str = "") -> tuple[str, Any]:
+    """The split's name, and its `datasets.Dataset`."""
     from datasets import load_dataset
 
     with explained(f"cannot load {hub.name} from the Hugging Face hub{remedy}", Exception):
@@ -173,7 +206,12 @@ def _hub_rows(hub: Hub, purpose: Purpose, remedy: str = "") -> Iterator[Row]:
         raise SelfcastError(
             f"{hub.name} has the splits {', '.join(splits)}: choose one with --set dataset.{setting}=NAME"
         )
-    return (Row(f"{hub.name} {split} row {number}", values) for number, values in enumerate(splits[split], 1))
+    return str(split), splits[split]
+
+
+def _hub_rows(hub: Hub, purpose: Purpose, remedy: str = "") -> Iterator[Row]:
+    split, rows = hub_split(hub, purpose, remedy)
+    return (Row(f"{hub.name} {split} row {number}", values) for number, values in enumerate(rows, 1))
 
 
 def _download(address: str, remedy: str) -> Path:

@@ -1,0 +1,203 @@
+"""Puts two trained models to work on held-out problems: `python -m experiments.use [STAGE ...]`. It resumes.
+
+Fixed before any result was seen: escalation below 0.5, and as a second figure the threshold that does best on separate
+tuning problems; a third for `curate`; 5 votes from a forecast of 0.1 to 0.9; and that hints and votes are on by
+default only if the interval of their gain lies above 0.
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import selfcast
+from experiments import use_figures
+from experiments.run import selfcast as command
+from selfcast.config.loading import load_config
+from selfcast.config.schema import ComputeConfig, RewardConfig
+from selfcast.models.description import describe_model
+from selfcast.models.distribution import Distribution
+from selfcast.models.prefix_tree import shared_length
+from selfcast.rollouts.frozen_model import FrozenModel
+from selfcast.rollouts.solutions import judge_solutions
+from selfcast.runs.atomic import write_text
+from selfcast.runs.records import as_lines
+from selfcast.sampling.protocol import Request
+from selfcast.tasks.data import arithmetic
+from selfcast.tasks.problem import Problem
+from selfcast.tasks.rewards import make_judge
+
+ROOT = Path(__file__).parent.parent
+SMALL, LARGE = "135M", "360M"
+TEST_PROBLEMS, TUNING_PROBLEMS, ROLLOUT_PROBLEMS, HINT_PROBLEMS, FIT_PROBLEMS = 1000, 500, 600, 500, 300
+GROUP, VOTES = 8, 5
+_TIMED_PROBLEMS, _TIMED_SAMPLES, _TIMED_TOKENS = 8, 16, 192
+
+
+def hub_name(size: str) -> str:
+    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+
+
+@cache
+def held_out() -> list[Problem]:
+    """Shuffled, as the generator runs out of the easiest. The tuning problems come last."""
+    problems = arithmetic.held_out_problems(0, TEST_PROBLEMS + TUNING_PROBLEMS)
+    if {one.text for one in problems} & {one.text for one in arithmetic.training_problems(0)}:
+        sys.exit("some held-out problems are training problems")
+    return random.Random(0).sample(problems, len(problems))
+
+
+def rows(count: int | None = None) -> list[dict[str, Any]]:
+    return [{"id": at, "problem": one.text, "answer": one.answer} for at, one in enumerate(held_out()[:count])]
+
+
+class Experiment:
+    def __init__(self, out: Path) -> None:
+        self.out = out
+
+    def saved(self, name: str, measure: Callable[[], Any]) -> Any:
+        if not (path := self.out / f"{name}.json").exists():
+            write_text(path, json.dumps(measure()))
+        return json.loads(path.read_text())
+
+    def trained(self, size: str) -> Path:
+        if not (final := self.out / size / "final").exists():
+            settings = {"model": hub_name(size), "steps": 30, "eval.every": 30, "checkpoint.every": 0}
+            command("train", ROOT / "recipes/demo.toml", "--out", final.parent, settings=settings)
+        return final
+
+    def frozen(self, model: str | Path) -> FrozenModel:
+        return FrozenModel(describe_model(str(model)), load_config(ROOT / "recipes/demo.toml").prompt, ComputeConfig())
+
+    def solved(self, size: str, name: str = "plain", count: int | None = None, **settings: Any) -> list[Any]:
+        settings = {"votes": 1, "hints": False, "budget": False} | settings
+        return self.saved(
+            f"solved-{size}-{name}", lambda: list(selfcast.Model(self.trained(size)).solve_all(rows(count), **settings))
+        )
+
+    def routing(self) -> None:
+        def sizes() -> dict[str, Any]:
+            models = {size: self.frozen(self.trained(size)) for size in (SMALL, LARGE)}
+            prompts = [models[SMALL].prompter.solution_prompt(one) for one in held_out()]
+            parameters = {size: model.policy.model.num_parameters() for size, model in models.items()}
+            return {"parameters": list(parameters.values()), "shared": shared_length(min(prompts), max(prompts))}
+
+        small, large, measured = self.solved(SMALL), self.solved(LARGE), self.saved("sizes", sizes)
+        routed = self.solved(SMALL, "routed", TEST_PROBLEMS, escalate_to=str(self.trained(LARGE)), escalate_below=0.5)
+        print(f"solve --escalate-to itself: {np.mean([one['correct'] for one in routed]):.1%}")
+        use_figures.routing(small, large, TEST_PROBLEMS, self.out / "routing.svg", **measured)
+
+    def curation(self) -> None:
+        self._curate("trained", self.trained(SMALL), ROLLOUT_PROBLEMS)
+
+    def fitting(self) -> None:
+        """For the 360M model as it comes from the hub."""
+        name, head = hub_name(LARGE), self.out / "fitted.head"
+        settings = {"max_new_tokens": 48, "forecaster": head, "overwrite": True}
+        print(self.saved("fit", lambda: selfcast.fit_forecaster(name, "arithmetic", **settings)))
+        self._curate("fitted", name, FIT_PROBLEMS, forecaster=head)
+
+    def _curate(self, name: str, location: str | Path, count: int, **settings: Any) -> None:
+        def measure() -> dict[str, Any]:
+            data, out, problems = self.out / f"{name}.jsonl", self.out / f"{name}-curated.jsonl", held_out()[:count]
+            write_text(data, as_lines(rows(count)))
+            model, frozen = selfcast.Model(location, **settings), self.frozen(location)
+            model.curate(data, out, overwrite=True)
+            prompts, limit = map(frozen.prompter.solution_prompt, problems), model.conditions.max_new_tokens
+            requests = [Request(prompt, GROUP, limit, (1, at)) for at, prompt in enumerate(prompts)]
+            sampled = frozen.sampler.generate(requests, Distribution())
+            judged = judge_solutions(problems, sampled, frozen.prompter, make_judge(RewardConfig()))
+            return {
+                "kept": [json.loads(line)["id"] for line in out.read_text().splitlines()],
+                "forecasts": list(model.forecast_all(data)),
+                "right": [sum(one.judgement.correct for one in group) for group in judged],
+            }
+
+        use_figures.curation(group=GROUP, **self.saved(f"curation-{name}", measure))
+
+    def spending(self) -> None:
+        plain = self.solved(SMALL)
+        for name, count, settings in (
+            ("hints", HINT_PROBLEMS, {"hints": True}),
+            ("budget", TEST_PROBLEMS, {"budget": True}),
+            ("votes", TEST_PROBLEMS, {"votes": VOTES}),
+            ("votes-budget", TEST_PROBLEMS, {"votes": VOTES, "budget": True}),
+        ):
+            use_figures.change(name, plain[:count], self.solved(SMALL, name, count, **settings))
+
+    def speed(self) -> None:
+        """No end token stops the solutions. Each side is timed three times, after a first call that loads the model."""
+
+        def timed(work: Callable[[], object], problems: int) -> list[float]:
+            times = []
+            for _ in range(3):
+                started = time.perf_counter()
+                work()
+                times.append((time.perf_counter() - started) / problems)
+            return times
+
+        def measure() -> dict[str, list[float]]:
+            model, frozen = selfcast.Model(self.trained(SMALL)), self.frozen(self.trained(SMALL))
+            prompts = [frozen.prompter.solution_prompt(one) for one in held_out()[:_TIMED_PROBLEMS]]
+            requests = [Request(prompt, _TIMED_SAMPLES, _TIMED_TOKENS, (at,)) for at, prompt in enumerate(prompts)]
+            frozen.prompter.end_tokens = frozenset()
+            frozen.sampler.generate([Request(prompts[0], 1, 2, (0,))], Distribution())
+            model.forecast("What is 1 + 1?")
+            return {
+                "sampling": timed(lambda: frozen.sampler.generate(requests, Distribution()), len(requests)),
+                "the same problems": timed(lambda: list(model.forecast_all(rows(len(requests)))), len(requests)),
+                "one at a time": timed(lambda: [model.forecast(row) for row in rows(len(requests))], len(requests)),
+                "a file": timed(lambda: list(model.forecast_all(rows(512))), 512),
+            }
+
+        times = self.saved("speed", measure)
+        for name, seconds in times.items():
+            ratio = np.median(times["sampling"]) / np.median(seconds)
+            print(f"{name}: {np.round(1000 * np.sort(seconds), 1)} ms a problem; {ratio:.0f} times")
+
+    def memory(self) -> None:
+        """With a tiny random model, whose head is fitted to a made-up reward."""
+
+        def measure(name: str, count: int) -> str:
+            data, model = self.out / f"rows-{count}.jsonl", self.out / "tiny"
+            write_text(data, as_lines({"id": at, "problem": f"What is {at} + {at % 97}?"} for at in range(count)))
+            if not (model / "forecaster.head").exists():
+                subprocess.run([sys.executable, ROOT / "tests/forecasting_model.py", model], check=True)
+            output = ["--json"] if name == "forecast" else ["--out", self.out / "rows-kept.jsonl", "--overwrite"]
+            arguments = [sys.executable, "-m", "selfcast", name, model, "--data", data, *output]
+            started, process = time.perf_counter(), subprocess.Popen(arguments, stdout=subprocess.DEVNULL)
+            _, status, usage = os.wait4(process.pid, 0)
+            if status:
+                sys.exit(f"{name} failed")
+            return f"{usage.ru_maxrss / 1024:.0f} MB, {time.perf_counter() - started:.1f} s"
+
+        for name in ("forecast", "curate"):
+            for count in (10_000, 100_000):
+                print(name, count, self.saved(f"memory-{name}-{count}", partial(measure, name, count)))
+
+
+def main() -> None:
+    stages = ["memory", "routing", "curation", "spending", "fitting", "speed"]  # a child inherits its parent's peak
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help=", ".join(stages))
+    parser.add_argument("--out", type=Path, default=Path("runs/use"))
+    options = parser.parse_args()
+    if unknown := set(options.stages) - set(stages):
+        parser.error(f"there is no stage {min(unknown)}")
+    for stage in stages:
+        if stage in (options.stages or stages):
+            print(f"\n# {stage}")
+            getattr(Experiment(options.out), stage)()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""What a model is asked: every row of the input, in order, each with its identity."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from selfcast.config.schema import DatasetConfig, Grader
+from selfcast.errors import SelfcastError
+from selfcast.runs.records import Record
+from selfcast.tasks.data.columns import plain_name
+from selfcast.tasks.data.files import Row
+from selfcast.tasks.data.layouts import Entry, to_entries
+from selfcast.tasks.data.sources import Purpose, Source
+from selfcast.tasks.problem import Message, Problem
+
+Question = str | Sequence[Message] | Mapping[str, Any]  # text, chat messages, or a row
+Data = str | Path | Iterable[Question]
+OnProgress = Callable[[str, int, int | None], None]  # what is being done, and how many rows of how many
+
+_ID_NAMES = ("id", "uid", "uuid", "uniqueid", "taskid", "questionid", "problemid", "index", "idx")
+
+
+def read_entries(data: Data, config: DatasetConfig, purpose: Purpose) -> tuple[Iterator[Entry], int | None]:
+    """And how many there are. Counting them also finds a broken file before any work is done."""
+    if isinstance(data, str | Path):
+        source = Source.of(str(data))
+        purpose = "training" if config.split else purpose
+        if not (count := sum(1 for _ in source.rows(purpose, config))):
+            raise SelfcastError(f"{data} has no rows")
+        return source.entries(purpose, config), count
+    rows = (
+        Row(f"problem {number}", dict(one) if isinstance(one, Mapping) else {"problem": one})
+        for number, one in enumerate(data, 1)
+    )
+    return to_entries(rows, config), len(data) if isinstance(data, Sized) else None
+
+
+def in_batches(
+    entries: Iterator[Entry],
+    size: int,
+    work: Callable[[Sequence[Entry]], Iterable[Record]],
+    advance: Callable[[int], None],
+) -> Iterator[Record]:
+    """A record for each entry: its identity, and what `work` made of it."""
+    done = 0
+    advance(done)
+    while batch := list(islice(entries, size)):
+        for entry, record in zip(batch, work(batch), strict=True):
+            done += 1
+            text = entry.problem.text if entry.problem else None
+            yield {"row": done, "source": entry.row.source, "id": _own_id(entry.row), "problem": text, **record}
+        advance(done)
+
+
+def as_trained(problem: Problem, grader: Grader | None) -> Problem:
+    """With the answer format that the model was trained on, unless its row needs another, as multiple choice does."""
+    rubric = problem.rubric
+    if not grader or not rubric or rubric.grader not in ("math", "last-number"):
+        return problem
+    if problem.answer and grader in ("choice", "code") and not re.fullmatch("[A-Z]", problem.answer):
+        return problem  # its answer shows that it is of another kind
+    return replace(problem, rubric=replace(rubric, grader=grader))
+
+
+def _own_id(row: Row) -> int | str | None:
+    ids = {plain_name(str(name)): value for name, value in row.values.items()}
+    extra = row.values.get("extra_info")  # verl's
+    found = (ids[name] for name in _ID_NAMES if name in ids)
+    value = next(found, extra.get("index") if isinstance(extra, Mapping) else None)
+    return value if value is None or isinstance(value, int | str) else str(value)

@@ -1,0 +1,154 @@
+"""`selfcast.fit_forecaster`: an instant head for any model, from graded rollouts and no training."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from selfcast.config.inference import Conditions, FitConfig
+from selfcast.config.loading import validate
+from selfcast.config.presets import merge
+from selfcast.config.schema import InstantConfig
+from selfcast.errors import SelfcastError
+from selfcast.inference.asked import OnProgress, as_trained
+from selfcast.inference.forecasting import seed_of
+from selfcast.inference.locating import find_forecaster, forecaster_home, model_location
+from selfcast.inference.output import require_writable
+from selfcast.method.advantages import has_signal
+from selfcast.method.forecast_reward import Solution
+from selfcast.method.instant import Observation, fit_head
+from selfcast.models.description import describe_model
+from selfcast.models.distribution import Distribution
+from selfcast.models.files import model_digest
+from selfcast.models.prompt_states import prompt_states
+from selfcast.rollouts.conditions import conditions_of
+from selfcast.rollouts.frozen_model import FrozenModel
+from selfcast.rollouts.solutions import judge_solutions
+from selfcast.runs.head_file import SavedForecaster, read_forecaster, write_forecaster
+from selfcast.runs.records import Record
+from selfcast.sampling.protocol import Request
+from selfcast.tasks.data.checks import checked, report, without_overlong, without_repeats
+from selfcast.tasks.data.sources import Source
+from selfcast.tasks.data.splits import require_graders
+from selfcast.tasks.problem import Problem
+from selfcast.tasks.rewards import Judge, RewardFunction, make_judge
+
+_ROUND = {"cpu": 128, "cuda": 2048}  # solutions between reports of progress
+_FIT_STREAM = 4
+
+
+def fit_forecaster(
+    model: str | Path,
+    data: str | Path,
+    reward: RewardFunction | Record | None = None,
+    on_progress: OnProgress = lambda *_: None,
+    **settings: Any,
+) -> Record:
+    """Fit and save a head, if it beats chance. `reward` is a function, as for `train`, or the section of settings."""
+    function = reward if callable(reward) else None
+    section = {"function": "<python>"} if function else reward or {}
+    config = validate(FitConfig, {"model": model, "data": data, "reward": section, **settings})
+    judge, source = make_judge(config.reward, function), Source.of(config.data)
+    description = describe_model(model_location(config.model))
+    home, before = forecaster_home(description.name, config.forecaster), _earlier(description.name, config)
+    changes = config.model_dump(include={"max_new_tokens", "prompt", "sampling"}, exclude_unset=True, exclude_none=True)
+    conditions = validate(Conditions, merge(before.conditions.model_dump() if before else {}, changes))
+    frozen, digest = FrozenModel(description, conditions.prompt, config.compute), model_digest(description)
+    problems = _draw(source, config, frozen, conditions)
+    conditions = conditions_of(conditions.as_config(), frozen.prompter, problems)
+    # Written forecasts were trained for the earlier conditions alone.
+    written_steps = (
+        before.written_steps if before and (before.model_digest, before.conditions) == (digest, conditions) else 0
+    )
+    if before and before.written_steps > written_steps and home.exists() and not config.overwrite:
+        raise _taken(home)
+    require_writable(home)
+
+    observed: list[tuple[list[int], Observation]] = []
+    size = max(1, _ROUND[frozen.device.type] // config.samples)
+    for start in range(0, len(problems), size):
+        on_progress("sampling", start, len(problems))
+        observed += _observe(problems[start : start + size], frozen, conditions, config, judge)
+    observations = [observation for _, observation in observed]
+    states = prompt_states(frozen.policy, [prompt for prompt, _ in observed]) if observed else np.zeros(0)
+    if not (head := fit_head(states.astype(float), observations, config.samples)):
+        raise SelfcastError(
+            f"only {len(observed)} problems of {config.data} could be graded: too few to fit a forecaster"
+        )
+    fitted = SavedForecaster(conditions, head, digest, written_steps, InstantConfig().trust_at)
+    result = {
+        "forecaster": str(home),
+        "problems": len(observations),
+        "rollouts": sum(one.samples for one in observations),
+        "pass_rate": fmean(len(one.right_lengths) / one.samples for one in observations),
+        "signal_share": fmean(one.strength > 0 for one in observations),
+        "mean_length": fmean(one.mean_length for one in observations),
+        "max_new_tokens": conditions.max_new_tokens,
+        "grader": conditions.grader,
+        "evidence": float(head.evidence),
+    }
+    if not fitted.trusted:
+        raise SelfcastError(
+            "the forecaster does not beat chance, and was not saved: {pass_rate:.0%} of solutions were right, "
+            "{signal_share:.0%} of {problems} problems had both right and wrong ones, and solutions took "
+            "{mean_length:.0f} of {max_new_tokens} tokens. Raise --problems or --max-new-tokens, or use problems that "
+            "the model sometimes solves".format(**result)
+        )
+    _earlier(description.name, config)  # another process may have fitted one meanwhile
+    write_forecaster(fitted, home)
+    return result
+
+
+def _earlier(model: str, config: FitConfig) -> SavedForecaster | None:
+    """The forecaster whose conditions carry over. One that would be replaced has to be asked for."""
+    own = find_forecaster(model, config.forecaster)
+    if not (path := own or find_forecaster(model)):
+        return None
+    try:
+        before = read_forecaster(path)
+    except SelfcastError:
+        before = None
+    if own and (own.is_dir() or (not config.overwrite and (not before or before.head))):
+        raise _taken(own)
+    if own and config.forecaster and not before and own.suffix != ".head":  # a slip must not cost another file
+        raise SelfcastError(f"{own} is not a forecaster: choose another --forecaster")
+    return before
+
+
+def _taken(path: Path) -> SelfcastError:
+    return SelfcastError(
+        f"{path} exists: pass --overwrite to replace it, or --forecaster FILE to save the new one there"
+    )
+
+
+def _draw(source: Source, config: FitConfig, model: FrozenModel, conditions: Conditions) -> list[Problem]:
+    """Distinct problems: a repeat would give away its twin's outcome, and look like skill."""
+    grader = None if config.reward.grader else conditions.grader
+    stream = (as_trained(problem, grader) for problem in source.problems("training", config.dataset, config.reward))
+    problems = checked(stream)
+    distinct = without_repeats(problems)
+    limit = model.room_after(conditions.max_new_tokens, conditions.prompt.max_tokens)
+    reason = f"prompt longer than {limit} tokens, which prompt.max_tokens and max_new_tokens leave it"
+    fitting = without_overlong(distinct, lambda problem: len(model.prompter.solution_prompt(problem)), limit, reason)
+    require_graders(report(fitting, source.name, known=["duplicate"] if source.generated else []))
+    return list(fitting[np.random.default_rng(config.seed).permutation(len(fitting))[: config.problems]])
+
+
+def _observe(
+    problems: Sequence[Problem], model: FrozenModel, conditions: Conditions, config: FitConfig, judge: Judge
+) -> list[tuple[list[int], Observation]]:
+    prompts = [model.prompter.solution_prompt(problem) for problem in problems]
+    requests = [
+        Request(prompt, config.samples, conditions.max_new_tokens, seed_of(problem, config.seed, _FIT_STREAM))
+        for problem, prompt in zip(problems, prompts, strict=True)
+    ]
+    sampled = model.sampler.generate(requests, Distribution.of(conditions.sampling))
+    observed = []
+    for prompt, solutions in zip(prompts, judge_solutions(problems, sampled, model.prompter, judge), strict=True):
+        graded = [one for one in solutions if one.judgement.reward is not None]
+        if graded:
+            outcomes = [Solution(one.text, len(one.completion.tokens), one.judgement.correct) for one in graded]
+            observed.append((prompt, Observation.of(outcomes, has_signal([one.judgement.reward for one in graded]))))
+    return observed

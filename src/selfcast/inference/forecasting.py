@@ -1,0 +1,129 @@
+"""Forecasts of problems, instant or written, in one shape."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean, median
+
+import numpy as np
+
+from selfcast.config.inference import AskConfig, Conditions
+from selfcast.errors import SelfcastError
+from selfcast.method import pass_rates
+from selfcast.method.forecast import PASS_RATE_SCALE
+from selfcast.method.instant import Head
+from selfcast.method.steering import advise
+from selfcast.models.prompt_states import prompt_states
+from selfcast.rollouts.forecasts import Written, forecast_budget, write_forecasts
+from selfcast.rollouts.frozen_model import FrozenModel
+from selfcast.tasks.problem import Problem
+
+_INTERVAL = 0.9
+_BUDGET_LOSS = 0.05  # the share of right solutions that pass the budget
+_BUDGET_FACTOR = 2  # of the forecast length, where too few right solutions were seen to know that
+_LONGEST_TOKEN = 256  # characters
+_FORECAST_STREAM = 2
+
+
+@dataclass(frozen=True)
+class Prediction:
+    kind: str  # instant or written
+    pass_rate: float
+    low: float
+    high: float
+    signal_chance: float  # that a group has both right and wrong solutions
+    length: int | None  # tokens in a right solution
+    budget: int | None  # that few right solutions pass
+    notions: list[str] | None = None
+    familiar: bool | None = None  # like the problems that the head was fitted on
+    texts: list[str] = field(default_factory=list)
+    tokens_read: int = 0
+    tokens_written: int = 0
+
+
+def seed_of(problem: Problem, seed: int, stream: int) -> tuple[int, ...]:
+    """A problem gets the same random numbers alone as in any file."""
+    return seed, stream, zlib.crc32(problem.whole_text.encode())
+
+
+def checked_prompt(problem: Problem, model: FrozenModel, conditions: Conditions, written: bool) -> list[int]:
+    """The solution prompt of a problem that can be forecast."""
+    limit, prompter = conditions.prompt.max_tokens, model.prompter
+    if not problem.text:
+        raise SelfcastError("the problem is empty")
+    too_long = SelfcastError(f"the prompt is longer than prompt.max_tokens = {limit}, the forecaster's limit")
+    if len(problem.whole_text) > limit * _LONGEST_TOKEN:
+        raise too_long
+    try:
+        problem.whole_text.encode()
+    except UnicodeEncodeError:
+        raise SelfcastError("the problem holds half of an escaped character") from None
+    if len(prompt := prompter.solution_prompt(problem)) > limit:
+        raise too_long
+    needed = len(prompt) + 1
+    if written:
+        config = conditions.as_config()
+        needed = max(
+            needed, len(prompter.encode_prompt(prompter.forecast_text(problem, config))) + forecast_budget(config)
+        )
+    if model.room_after(0, needed) < needed:
+        raise SelfcastError(f"the prompt fills the model's context of {model.description.context_length} tokens")
+    return prompt
+
+
+def instant_predictions(
+    prompts: Sequence[list[int]], model: FrozenModel, head: Head, conditions: Conditions, config: AskConfig
+) -> list[Prediction]:
+    states, limit = prompt_states(model.policy, prompts).astype(float), conditions.max_new_tokens
+    if not np.isfinite(states).all():
+        raise SelfcastError("the model's output is not finite: its weights are damaged")
+    predictions = []
+    for prompt, forecast, familiar in zip(prompts, head.forecast(states), head.is_familiar(states), strict=True):
+        low, high = pass_rates.interval(forecast.belief, _INTERVAL) if familiar else (0.0, 1.0)
+        budget = head.cutoff(forecast, _BUDGET_LOSS) or round(_BUDGET_FACTOR * forecast.right_length)
+        predictions.append(
+            Prediction(
+                "instant",
+                forecast.pass_rate,
+                low,
+                high,
+                forecast.signal_chance(config.group_size or conditions.samples),
+                min(limit, max(1, round(forecast.right_length))),
+                min(limit, max(1, budget)) if familiar else None,
+                familiar=familiar,
+                tokens_read=len(prompt),
+            )
+        )
+    return predictions
+
+
+def written_predictions(
+    problems: Sequence[Problem], model: FrozenModel, conditions: Conditions, config: AskConfig
+) -> list[Prediction | None]:
+    """None where no forecast has a pass rate."""
+    seeds = [seed_of(problem, config.seed, _FORECAST_STREAM) for problem in problems]
+    written = write_forecasts(problems, seeds, conditions.as_config(), model.prompter, model.sampler)
+    return [_pooled(one, config.group_size or conditions.samples, conditions.max_new_tokens) for one in written]
+
+
+def _pooled(written: Written, group_size: int, limit: int) -> Prediction | None:
+    """Each forecast is read as so many right answers out of eight, which leaves the rate itself uncertain."""
+    if not (counts := [one.pass_rate for one in written.parsed if one.pass_rate is not None]):
+        return None
+    lengths, advice = [one.length for one in written.parsed if one.length is not None], advise(written.parsed)
+    jeffreys = np.sqrt(pass_rates.RATES * (1 - pass_rates.RATES))
+    belief = pass_rates.updated(jeffreys, np.array(counts, float), np.full(len(counts), PASS_RATE_SCALE, float)).mean(0)
+    rate, (low, high) = fmean(counts) / PASS_RATE_SCALE, pass_rates.interval(belief, _INTERVAL)
+    return Prediction(
+        "written",
+        rate,
+        min(low, rate),
+        max(high, rate),
+        float(belief @ pass_rates.signal_chance(group_size)),
+        round(median(lengths)) if lengths else None,
+        advice.cutoff and min(limit, advice.cutoff),
+        list(advice.hints),
+        texts=written.texts,
+        tokens_read=len(written.prompt),
+        tokens_written=sum(len(one.tokens) for one in written.completions),
+    )

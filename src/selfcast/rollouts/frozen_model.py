@@ -1,0 +1,35 @@
+"""A model that is only asked, never trained. Its weights are loaded when they are first needed."""
+
+from functools import cached_property
+
+import torch
+
+from selfcast.config.schema import ComputeConfig, PromptConfig
+from selfcast.errors import explained
+from selfcast.models.description import ModelDescription
+from selfcast.models.hardware import pick_device, pick_dtype
+from selfcast.models.policy import Policy
+from selfcast.sampling.embedded import EmbeddedSampler
+from selfcast.sampling.protocol import Sampler
+from selfcast.tasks.prompts import Prompter
+
+
+class FrozenModel:
+    def __init__(self, description: ModelDescription, prompt: PromptConfig, compute: ComputeConfig) -> None:
+        self.description, self.device, self._compute = description, pick_device(compute.device), compute
+        self.prompter = Prompter(description.tokenizer, description.end_tokens, prompt)
+
+    def room_after(self, prompt_tokens: int, wanted: int) -> int:
+        """How many of the wanted tokens the context holds."""
+        context = self.description.context_length
+        return min(wanted, context - prompt_tokens) if context else wanted
+
+    @cached_property
+    def policy(self) -> Policy:
+        dtype = pick_dtype(self._compute.precision, self.device)
+        with explained(f"{self.description.name} does not fit on {self.device}", torch.OutOfMemoryError):
+            return Policy(self.description, self.device, dtype, trainable=False)
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        return EmbeddedSampler(self.policy, self.prompter.end_tokens, self._compute.cache_tokens)
