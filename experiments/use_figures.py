@@ -64,15 +64,14 @@ def routing(
     test, tuning = np.arange(tested), np.arange(tested, len(small))
     for counted, left_out in (("the shared start of prompts is free", shared), ("whole prompts", 0)):
         routes = Routing(small, large, parameters, left_out)
-        tuned = max(THRESHOLDS, key=lambda threshold: routes.lead(threshold, routes.random_curve, tuning))  # noqa: B023
+        tuned = max(THRESHOLDS, key=lambda threshold: routes.lead(threshold, routes.random_curve, tuning))
         print(
             f"{counted} ({left_out} tokens); costs and accuracies alone: {routes.random_curve(test).round(3).tolist()}"
         )
         for threshold in (0.5, tuned):
             cost, accuracy = routes.by_forecast(threshold, test)
-            print(
-                f"  below {threshold:.2f}: {(routes.rate[test] < threshold).mean():.0%} escalated, cost {cost:.2f}, {accuracy:.1%}"
-            )
+            share = (routes.rate[test] < threshold).mean()
+            print(f"  below {threshold:.2f}: {share:.0%} escalated, cost {cost:.2f}, {accuracy:.1%}")
             for name, curve in {
                 "random": routes.random_curve,
                 "longest prompts": routes.length_curve,
@@ -115,7 +114,7 @@ def change(name: str, before: Sequence[Any], after: Sequence[Any]) -> None:
     print(
         f"{name}: {column(before, 'correct').mean():.1%} to {column(after, 'correct').mean():.1%}, "
         f"{gain.value:+.1%} ({gain.low:+.1%} to {gain.high:+.1%}); tokens written {tokens[0]:.1f} to {tokens[1]:.1f}; "
-        f"{sum(bool(one['hints']) for one in after)} hinted and {sum(one['votes'] > 1 for one in after)} voted, of {len(after)}"
+        f"{sum(bool(one['hints']) for one in after)} hinted and {sum(one['votes'] > 1 for one in after)} voted"
     )
 
 
@@ -146,5 +145,6 @@ def _svg(curves: dict[str, np.ndarray]) -> str:
         points = " ".join(f"{x(cost)},{y(100 * accuracy)}" for cost, accuracy in curve.T)
         parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>')
         parts.append(f'<text x="64" y="{32 + 16 * at}" fill="{colour}">escalating: {name}</text>')
-    opening = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 520 320" width="520" font-family="sans-serif" font-size="12">'
+    font = 'font-family="sans-serif" font-size="12"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 520 320" width="520" {font}>'
     return "\n".join([opening, *parts, "</svg>\n"])
