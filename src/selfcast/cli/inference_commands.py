@@ -61,7 +61,7 @@ def forecast(
             f"{name} can be set only with --fit: forecasts hold for the settings that they were made with"
         )
     _require_one(problem, data)
-    inference_display.show_forecasts(problem, data, settings, as_json)
+    inference_display.show_answers("forecast", problem, data, settings, as_json)
 
 
 @commands.command()
@@ -88,9 +88,9 @@ def solve(
     """Forecast first, then solve, spending to suit."""
     settings = as_settings(assignments, locals(), "problem", "data", "grader", "as_json")
     _require_one(problem, data)
-    from selfcast.cli.inference_display import show_solutions
+    from selfcast.cli.inference_display import show_answers
 
-    show_solutions(problem, data, settings | ({"grader": grader} if grader else {}), as_json)
+    show_answers("solve", problem, data, settings | ({"grader": grader} if grader else {}), as_json)
 
 
 @commands.command()

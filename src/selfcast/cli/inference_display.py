@@ -24,24 +24,19 @@ _UNFAMILIAR = "unlike the problems that the forecaster was fitted on, so the fig
 _REFIT = "`selfcast forecast --fit` fits one on your own."
 
 
-def show_forecasts(problem: str | None, data: str | None, settings: Settings, as_json: bool) -> None:
+def show_answers(method: str, problem: str | None, data: str | None, settings: Settings, as_json: bool) -> None:
+    """Of `forecast` or `solve`."""
+    kind, as_line, as_text = {
+        "forecast": (AskConfig, _forecast_line, _forecast_text),
+        "solve": (SolveConfig, _solution_line, _solution_text),
+    }[method]
     with shown_progress() as on_progress:
-        model, asked = _load(settings, AskConfig, data)
+        model, asked = _load(settings, kind, data)
         if data is not None:
-            _show_rows(model.forecast_all(data, on_progress, **asked), as_json, _forecast_line)
+            _show_rows(getattr(model, f"{method}_all")(data, on_progress, **asked), as_json, as_line)
             return
-        record = model.forecast(problem or "", **asked)
-    show(record, as_json, _forecast_text)
-
-
-def show_solutions(problem: str | None, data: str | None, settings: Settings, as_json: bool) -> None:
-    with shown_progress() as on_progress:
-        model, asked = _load(settings, SolveConfig, data)
-        if data is not None:
-            _show_rows(model.solve_all(data, on_progress, **asked), as_json, _solution_line)
-            return
-        record = model.solve(problem or "", **asked)
-    show(record, as_json, _solution_text)
+        record = getattr(model, method)(problem, **asked)
+    show(record, as_json, as_text)
 
 
 def show_curation(data: str, out: Path, settings: Settings, as_json: bool) -> None:

@@ -36,7 +36,8 @@ class Curation:
 
     def write(self, forecasts: Iterable[Record]) -> Record:
         """Only a number per row is held. Of equal rows the earlier is kept."""
-        chances, faults, unfamiliar = array("d"), [], 0
+        chances, unfamiliar = array("d"), 0
+        faults: list[Record] = []
         for record in forecasts:
             chances.append(-1 if record["error"] else record["signal_chance"])
             unfamiliar += record.get("familiar") is False

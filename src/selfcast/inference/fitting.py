@@ -78,7 +78,7 @@ def fit_forecaster(
             f"only {len(observed)} problems of {config.data} could be graded: too few to fit a forecaster"
         )
     fitted = SavedForecaster(conditions, head, digest, written_steps, InstantConfig().trust_at)
-    result = {
+    result: Record = {
         "forecaster": str(home),
         "problems": len(observations),
         "rollouts": sum(one.samples for one in observations),

@@ -80,8 +80,8 @@ class Source:
     def entries(self, purpose: Purpose, config: DatasetConfig) -> Iterator[Entry]:
         """Every row, with or without an answer, usable or not."""
         if self.generated:
-            for problem in self._as_stored(purpose, config, True, None):
-                yield Entry(Row(problem.source, dict(problem.columns)), problem)
+            for one in self._as_stored(purpose, config, True, None):
+                yield Entry(Row(one.source, dict(one.columns)), one)
         benchmark = BENCHMARKS[self.benchmark] if self.benchmark else None
         for rows in self._included(purpose, config):
             for entry in to_entries(rows, config, benchmark.layout if benchmark else None):
