@@ -1,8 +1,8 @@
 """Puts two trained models to work on held-out problems: `python -m experiments.use [STAGE ...]`. It resumes.
 
-Fixed before any result was seen: escalation below 0.5, and as a second figure the threshold that does best on separate
-tuning problems; a third for `curate`; 5 votes from a forecast of 0.1 to 0.9; and that hints and votes are on by
-default only if the interval of their gain lies above 0.
+Fixed before any result was seen: escalation below 0.5; a third for `curate`; 5 votes from a forecast of 0.1 to 0.9;
+and that hints and votes are on by default only if the interval of their gain lies above 0. Escalating a band of
+forecasts was added once the first had lost to random routing; its ends are chosen on separate tuning problems.
 """
 
 import argparse
@@ -38,7 +38,7 @@ from selfcast.tasks.rewards import make_judge
 
 ROOT = Path(__file__).parent.parent
 SMALL, LARGE = "135M", "360M"
-TEST_PROBLEMS, TUNING_PROBLEMS, ROLLOUT_PROBLEMS, HINT_PROBLEMS, FIT_PROBLEMS = 1000, 500, 600, 500, 300
+TEST_PROBLEMS, TUNING_PROBLEMS, ROLLOUT_PROBLEMS, SPENDING_PROBLEMS, FIT_PROBLEMS = 1000, 500, 600, 400, 180
 GROUP, VOTES = 8, 5
 _TIMED_PROBLEMS, _TIMED_SAMPLES, _TIMED_TOKENS = 8, 16, 192
 
@@ -92,8 +92,6 @@ class Experiment:
             return {"parameters": list(parameters.values()), "shared": shared_length(min(prompts), max(prompts))}
 
         small, large, measured = self.solved(SMALL), self.solved(LARGE), self.saved("sizes", sizes)
-        routed = self.solved(SMALL, "routed", TEST_PROBLEMS, escalate_to=str(self.trained(LARGE)), escalate_below=0.5)
-        print(f"solve --escalate-to itself: {np.mean([one['correct'] for one in routed]):.1%}")
         use_figures.routing(small, large, TEST_PROBLEMS, self.out / "routing.svg", **measured)
 
     def curation(self) -> None:
@@ -126,13 +124,12 @@ class Experiment:
 
     def spending(self) -> None:
         plain = self.solved(SMALL)
-        for name, count, settings in (
-            ("hints", HINT_PROBLEMS, {"hints": True}),
-            ("budget", TEST_PROBLEMS, {"budget": True}),
-            ("votes", TEST_PROBLEMS, {"votes": VOTES}),
-            ("votes-budget", TEST_PROBLEMS, {"votes": VOTES, "budget": True}),
-        ):
-            use_figures.change(name, plain[:count], self.solved(SMALL, name, count, **settings))
+        for name, settings in {
+            "votes": {"votes": VOTES},
+            "votes-budget": {"votes": VOTES, "budget": True},
+            "hints": {"hints": True},
+        }.items():
+            use_figures.change(name, plain[:SPENDING_PROBLEMS], self.solved(SMALL, name, SPENDING_PROBLEMS, **settings))
 
     def speed(self) -> None:
         """No end token stops the solutions. Each side is timed three times, after a first call that loads the model."""

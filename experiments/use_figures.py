@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,9 @@ import numpy as np
 
 from selfcast.evaluation.estimates import mean_difference
 
-THRESHOLDS = np.linspace(0, 1, 21)[1:-1]
-_RESAMPLES = 2000
+Band = tuple[float, float]  # of the forecasts that are escalated
+THRESHOLDS = (0, 0.01, 0.02, 0.03, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 1)
+_RESAMPLES = 1000
 
 
 def with_interval(figure: Callable[[np.ndarray], float], count: int, form: str = ".1%") -> str:
@@ -41,52 +43,65 @@ class Routing:
         side = escalated[at].astype(int)
         return (self.cost[side, at] + forecast * self.forecast_cost[at]).mean(), self.right[side, at].mean()
 
-    def by_forecast(self, threshold: float, at: np.ndarray) -> tuple[float, float]:
-        return self.point(self.rate < threshold, at, forecast=True)
+    def escalated(self, band: Band) -> np.ndarray:
+        return (self.rate >= band[0]) & (self.rate < band[1])
+
+    def by_forecast(self, band: Band, at: np.ndarray) -> tuple[float, float]:
+        return self.point(self.escalated(band), at, forecast=True)
 
     def random_curve(self, at: np.ndarray) -> np.ndarray:
         """Its expectation, which is a straight line between the two models."""
         return np.stack([self.cost[:, at].mean(1), self.right[:, at].mean(1)])
 
-    def length_curve(self, at: np.ndarray, longest_first: bool = True) -> np.ndarray:
-        sign = 1 if longest_first else -1
-        limits = [np.inf, *np.unique(sign * self.prompt)[::-1]]
-        return np.array([self.point(sign * self.prompt >= limit, at, forecast=False) for limit in limits]).T
+    def length_curve(self, order: Sequence[float], at: np.ndarray) -> np.ndarray:
+        """Escalating prompts of one length after another, which needs no forecast."""
+        points = [self.point(np.isin(self.prompt, order[:count]), at, False) for count in range(len(order) + 1)]
+        return np.array(points).T
 
-    def lead(self, threshold: float, curve: Callable[[np.ndarray], np.ndarray], at: np.ndarray) -> float:
-        cost, accuracy = self.by_forecast(threshold, at)
+    def lengths_by_gain(self, at: np.ndarray) -> list[float]:
+        def gain(length: float) -> float:
+            same = at[self.prompt[at] == length]
+            return np.diff(self.right[:, same].sum(1))[0] / (np.diff(self.cost[:, same].sum(1))[0] or 1)
+
+        return sorted(np.unique(self.prompt), key=gain, reverse=True)
+
+    def lead(self, band: Band, curve: Callable[[np.ndarray], np.ndarray], at: np.ndarray) -> float:
+        cost, accuracy = self.by_forecast(band, at)
         return accuracy - float(np.interp(cost, *curve(at)))
 
 
 def routing(
     small: Sequence[Any], large: Sequence[Any], tested: int, plot: Path, parameters: list[int], shared: int
 ) -> None:
-    test, tuning = np.arange(tested), np.arange(tested, len(small))
-    for counted, left_out in (("the shared start of prompts is free", shared), ("whole prompts", 0)):
-        routes = Routing(small, large, parameters, left_out)
-        tuned = max(THRESHOLDS, key=lambda threshold: routes.lead(threshold, routes.random_curve, tuning))
-        print(
-            f"{counted} ({left_out} tokens); costs and accuracies alone: {routes.random_curve(test).round(3).tolist()}"
-        )
-        for threshold in (0.5, tuned):
-            cost, accuracy = routes.by_forecast(threshold, test)
-            share = (routes.rate[test] < threshold).mean()
-            print(f"  below {threshold:.2f}: {share:.0%} escalated, cost {cost:.2f}, {accuracy:.1%}")
-            for name, curve in {
-                "random": routes.random_curve,
-                "longest prompts": routes.length_curve,
-                "shortest prompts": partial(routes.length_curve, longest_first=False),
-            }.items():
-                print(f"    over {name}: {with_interval(partial(routes.lead, threshold, curve), tested, '+.1%')}")
-    routes = Routing(small, large, parameters, shared)
-    by_forecast = np.array([routes.by_forecast(threshold, test) for threshold in (0, *THRESHOLDS, 1.01)]).T
-    curves = {
-        "random": routes.random_curve(test),
-        "longest prompts": routes.length_curve(test),
-        "shortest prompts": routes.length_curve(test, longest_first=False),
-        "lowest forecasts": by_forecast,
+    test, tuning, main = np.arange(tested), np.arange(tested, len(small)), Routing(small, large, parameters, shared)
+    tuned = max(combinations(THRESHOLDS, 2), key=lambda band: main.lead(band, main.random_curve, tuning))
+    free = Routing(small, large, parameters, shared)
+    free.forecast_cost *= 0
+    for name, routes in {
+        f"without the {shared} tokens that prompts share": main,
+        "whole prompts": Routing(small, large, parameters, 0),
+        "if forecasts cost nothing": free,
+    }.items():
+        alone = routes.random_curve(test).round(3).tolist()
+        print(f"{name}: costs and accuracies alone {alone}; a forecast costs {routes.forecast_cost[test].mean():.2f}")
+        for band in ((0, 0.5), tuned):
+            cost, accuracy = routes.by_forecast(band, test)
+            print(f"  {band}: {routes.escalated(band)[test].mean():.0%} escalated, cost {cost:.2f}, {accuracy:.1%}")
+            for rival, curve in _rivals(routes, tuning).items():
+                print(f"    over {rival}: {with_interval(partial(routes.lead, band, curve), tested, '+.1%')}")
+    curves = {rival: curve(test) for rival, curve in _rivals(main, tuning).items()}
+    for least in (0, tuned[0]):
+        points = [main.by_forecast((least, below), test) for below in THRESHOLDS if below >= least]
+        curves[f"the lowest forecasts{f' from {least}' if least else ''}"] = np.array(points).T
+    plot.write_text(_svg(curves), encoding="utf-8")
+
+
+def _rivals(routes: Routing, tuning: np.ndarray) -> dict[str, Callable[[np.ndarray], np.ndarray]]:
+    return {
+        "random problems": routes.random_curve,
+        "the longest prompts": partial(routes.length_curve, np.unique(routes.prompt)[::-1]),
+        "prompt lengths, tuned": partial(routes.length_curve, routes.lengths_by_gain(tuning)),
     }
-    plot.write_text(_svg(curves))
 
 
 def curation(kept: list[int], forecasts: Sequence[Any], right: list[int], group: int) -> None:
@@ -140,7 +155,7 @@ def _svg(curves: dict[str, np.ndarray]) -> str:
     )
     parts.append('<text transform="translate(14 143) rotate(-90)" text-anchor="middle">accuracy</text>')
     for at, ((name, curve), colour) in enumerate(
-        zip(curves.items(), ("#666", "#b65c00", "#00875a", "#0061c2"), strict=True)
+        zip(curves.items(), ("#666", "#b65c00", "#b0309a", "#00875a", "#0061c2"), strict=True)
     ):
         points = " ".join(f"{x(cost)},{y(100 * accuracy)}" for cost, accuracy in curve.T)
         parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>')

@@ -196,6 +196,7 @@ def test_the_stronger_model_is_loaded_only_for_hard_problems(folder, llama, monk
     model, settings = selfcast.Model(folder), {"escalate_to": llama, "escalate_below": 0.2, "max_new_tokens": 4}
     assert model.solve(SUM, votes=3, **settings)["votes"] == 3 and loaded == [str(folder)]
     assert model.solve(PROOF, votes=3)["votes"] == 1
+    assert not model.solve(PROOF, escalate_from=0.15, **settings)["escalated"]
     solved = model.solve_all([PROOF, SUM, PROOF], **settings)
     assert [one["model"] for one in solved] == [llama, str(folder), llama] and loaded == [str(folder), llama]
 

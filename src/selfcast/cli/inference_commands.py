@@ -71,6 +71,7 @@ def solve(
     data: Data = None,
     escalate_to: Annotated[str | None, Option(metavar="MODEL", help="A stronger model, for hard problems.")] = None,
     escalate_below: Annotated[float | None, Option(help="It gets those with a lower pass rate (0.5).")] = None,
+    escalate_from: Annotated[float | None, Option(help="But not those with a lower one than this (0).")] = None,
     votes: Annotated[int | None, Option(help="Solutions to a doubtful problem (1).")] = None,
     hints: Annotated[bool | None, Option(help="Add forecast notions to the prompt (no).", show_default=False)] = None,
     budget: Annotated[bool | None, Option(help="Stop at the forecast length first (yes).", show_default=False)] = None,

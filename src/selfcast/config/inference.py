@@ -82,14 +82,18 @@ class SolveConfig(AskConfig):
     escalate_to: Location | None = None
     """A stronger model."""
     escalate_below: Rate = 0.5
-    """It gets the problems whose forecast pass rate is below this."""
+    """It gets the problems whose forecast pass rate is below this,"""
+    escalate_from: Rate = 0.0
+    """and at least this: it may fail on the very hardest too."""
     grader: Grader | None = None
     """How answers are found and compared; the prompt stays as it is. Unset: as in training."""
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
-        if "escalate_below" in self.model_fields_set and not self.escalate_to:
-            raise ValueError("escalate_below needs escalate_to")
+        if (given := {"escalate_below", "escalate_from"} & self.model_fields_set) and not self.escalate_to:
+            raise ValueError(f"{min(given)} needs escalate_to")
+        if self.escalate_from > self.escalate_below:
+            raise ValueError("escalate_from cannot exceed escalate_below")
         if self.doubtful_from > self.doubtful_to:
             raise ValueError("doubtful_from cannot exceed doubtful_to")
         return self

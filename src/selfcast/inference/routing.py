@@ -73,7 +73,7 @@ def _plan(
 ) -> tuple[Job, bool]:
     """The job, and whether it is the stronger model's. An unfamiliar problem is never taken for easy."""
     unknown, rate = prediction.familiar is False, prediction.pass_rate
-    if stronger and (0.0 if unknown else rate) < config.escalate_below:
+    if stronger and (unknown or config.escalate_from <= rate < config.escalate_below):
         job = stronger.job(problem, config)
         if job.limit > 0:  # its context may be the shorter one
             return job, True
