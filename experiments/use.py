@@ -131,6 +131,12 @@ class Experiment:
         }.items():
             use_figures.change(name, plain[:SPENDING_PROBLEMS], self.solved(SMALL, name, SPENDING_PROBLEMS, **settings))
 
+    def cost(self) -> None:
+        """In parameters x tokens, with whole prompts, which is the count least kind to a forecast."""
+        prompt = use_figures.column(self.solved(SMALL), "tokens_read").mean()
+        ratio = (prompt + _TIMED_SAMPLES * _TIMED_TOKENS) / (prompt / 2)
+        print(f"prompts have {prompt:.1f} tokens; sampling costs {ratio:.0f} times a forecast")
+
     def speed(self) -> None:
         """No end token stops the solutions. Each side is timed three times, after a first call that loads the model."""
 
@@ -171,11 +177,11 @@ class Experiment:
                 subprocess.run([sys.executable, ROOT / "tests/forecasting_model.py", model], check=True)
             output = ["--json"] if name == "forecast" else ["--out", self.out / "rows-kept.jsonl", "--overwrite"]
             arguments = [sys.executable, "-m", "selfcast", name, model, "--data", data, *output]
-            started, process = time.perf_counter(), subprocess.Popen(arguments, stdout=subprocess.DEVNULL)
+            process = subprocess.Popen(arguments, stdout=subprocess.DEVNULL)
             _, status, usage = os.wait4(process.pid, 0)
             if status:
                 sys.exit(f"{name} failed")
-            return f"{usage.ru_maxrss / 1024:.0f} MB, {time.perf_counter() - started:.1f} s"
+            return f"{usage.ru_maxrss / 1024:.0f} MiB"
 
         for name in ("forecast", "curate"):
             for count in (10_000, 100_000):
@@ -183,7 +189,8 @@ class Experiment:
 
 
 def main() -> None:
-    stages = ["memory", "routing", "curation", "spending", "fitting", "speed"]  # a child inherits its parent's peak
+    # Memory comes first, as a child's peak starts from its parent's.
+    stages = ["memory", "routing", "curation", "spending", "fitting", "cost", "speed"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stages", nargs="*", metavar="STAGE", help=", ".join(stages))
     parser.add_argument("--out", type=Path, default=Path("runs/use"))
