@@ -22,11 +22,15 @@ import numpy as np
 import selfcast
 from experiments import use_figures
 from experiments.run import selfcast as command
+from selfcast.config.inference import Conditions, SolveConfig
 from selfcast.config.loading import load_config
 from selfcast.config.schema import ComputeConfig, RewardConfig
+from selfcast.inference.routing import Worker
+from selfcast.method.steering import common_notions
 from selfcast.models.description import describe_model
 from selfcast.models.distribution import Distribution
 from selfcast.models.prefix_tree import shared_length
+from selfcast.rollouts.forecasts import write_forecasts
 from selfcast.rollouts.frozen_model import FrozenModel
 from selfcast.rollouts.solutions import judge_solutions
 from selfcast.runs.atomic import write_text
@@ -130,6 +134,23 @@ class Experiment:
             "hints": {"hints": True},
         }.items():
             use_figures.change(name, plain[:SPENDING_PROBLEMS], self.solved(SMALL, name, SPENDING_PROBLEMS, **settings))
+        use_figures.change("one forecast's hints", plain[:SPENDING_PROBLEMS], self.saved("one-hint", self._one_hint))
+
+    def _one_hint(self) -> list[Any]:
+        """Added once no notion had won a majority, to see what hints do where there are some."""
+        model, problems = self.frozen(self.trained(SMALL)), held_out()[:SPENDING_PROBLEMS]
+        config = load_config(ROOT / "recipes/demo.toml")
+        config = config.model_copy(update={"forecast": config.forecast.model_copy(update={"samples": 1})})
+        seeds = [(at,) for at in range(len(problems))]
+        written = write_forecasts(problems, seeds, config, model.prompter, model.sampler)
+        worker, settings = Worker(model, Conditions.of(config, "last-number")), SolveConfig()
+        jobs = [
+            worker.job(one, settings, common_notions(own.parsed)) for one, own in zip(problems, written, strict=True)
+        ]
+        return [
+            record | {"forecast": {"tokens_written": len(own.completions[0].tokens)}}
+            for record, own in zip(worker.solve(jobs, settings), written, strict=True)
+        ]
 
     def cost(self) -> None:
         """In parameters x tokens, with whole prompts, which is the count least kind to a forecast."""
