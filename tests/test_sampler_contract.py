@@ -9,7 +9,7 @@ import pytest
 import torch
 from tiny import EOS, TURN_END, load_plain, load_policy, make_model, plain_logprobs, random_tokens
 
-from selfcast import SelfcastError, parse_forecast
+from selfcast import Config, SelfcastError, parse_forecast
 from selfcast.config.sampler import SamplerConfig
 from selfcast.method.forecast import CLOSING, forecast_schema, longest_ending
 from selfcast.models.distribution import Distribution
@@ -42,8 +42,8 @@ def engine():
 
 @pytest.fixture(scope="module")
 def opened(model, engine, tmp_path_factory):
-    policy, scratch = load_policy(model), tmp_path_factory.mktemp("run") / "weights"
-    with open_sampler(policy, ENDS, engine, cache_tokens=8192, longest=LONGEST, scratch=scratch) as sampler:
+    policy, config = load_policy(model), Config(model=model, data="-", sampler=engine, compute={"cache_tokens": 8192})
+    with open_sampler(policy, ENDS, config, LONGEST, tmp_path_factory.mktemp("run")) as sampler:
         yield policy, sampler
 
 

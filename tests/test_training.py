@@ -144,9 +144,13 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_resumes(settings, 
     assert (unbroken.model / "model.safetensors").read_bytes() == weights
 
 
-def test_a_users_files_in_final_outlast_an_extension(settings):
-    notes = selfcast.train(settings, reward=coin).model / "README.md"
+def test_a_users_files_in_final_outlast_a_repeat_and_an_extension(settings):
+    final = selfcast.train(settings, reward=coin).model
+    notes, fitted = final / "README.md", final / "forecaster.head"
     notes.write_text("mine")
+    fitted.write_text("mine")
+    selfcast.train(settings, reward=coin)
+    assert fitted.read_text() == "mine"
     selfcast.train(settings | {"steps": 3}, reward=coin)
     assert notes.read_text() == "mine"
 

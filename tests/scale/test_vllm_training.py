@@ -39,7 +39,7 @@ def engine(request):
 
 def served(server, tmp_path, model=None, longest=256, **settings):
     config, policy = SamplerConfig(engine="vllm-server", url=server.url, **settings), load_policy(model or server.model)
-    return open_sampler(policy, ENDS, config, cache_tokens=None, longest=longest, scratch=tmp_path / "weights")
+    return open_sampler(policy, ENDS, selfcast.Config(model="-", data="-", sampler=config), longest, tmp_path)
 
 
 def assert_on_policy(metrics, floor=FLOOR):

@@ -83,14 +83,15 @@ def evaluate(
     answer_column: AnswerColumn = None,
     decimal_comma: DecimalComma = None,
     assignments: Assignments = None,
+    nproc: Processes = 1,
     as_json: AsJson = False,
 ) -> None:
     """Evaluate a model on benchmarks or your own problems."""
-    settings = as_settings(assignments, locals(), "as_json")
+    settings = as_settings(assignments, locals(), "nproc", "as_json")
     from selfcast.cli.evaluation_display import show_evaluation
     from selfcast.evaluation import api
 
-    show_evaluation(api.evaluate, settings, as_json)
+    _run(partial(show_evaluation, api.evaluate, settings, as_json), nproc)
 
 
 @app.command()
@@ -190,4 +191,6 @@ def main() -> None:
     try:
         app(prog_name="selfcast")
     except SelfcastError as error:
-        sys.exit(f"Error: {error}")
+        from selfcast.cli.console import printable
+
+        sys.exit(f"Error: {printable(str(error))}")

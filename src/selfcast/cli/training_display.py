@@ -1,6 +1,5 @@
 """What `selfcast train` shows: a line per step with the time left, then the result."""
 
-import logging
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -14,10 +13,6 @@ from selfcast.training.api import TrainResult, train
 
 
 def show_training(config: Config) -> None:
-    if process_index():  # the leader speaks for all ranks
-        logging.getLogger("selfcast").setLevel(logging.ERROR)
-        train(config)
-        return
     step_ends: deque[float] = deque(maxlen=20)
     with progress_bar() as bar:
         task = bar.add_task("starting", total=config.steps)
@@ -33,7 +28,8 @@ def show_training(config: Config) -> None:
             print("  ".join([f"step {metrics['step']}/{config.steps}", *_figures(metrics), left]).rstrip(), flush=True)
 
         result = train(config, on_step=on_step)
-    output.print("\n" + "\n".join(f"{name:<20}{value}" for name, value in _summary(result)))
+    if not process_index():
+        output.print("\n" + "\n".join(f"{name:<20}{value}" for name, value in _summary(result)))
 
 
 def _figures(metrics: Metrics) -> Iterator[str]:

@@ -348,6 +348,7 @@ class EvaluationConfig(Section):
     dataset: DatasetConfig = DatasetConfig()
     prompt: PromptConfig = PromptConfig()
     reward: RewardConfig = RewardConfig()
+    sampler: SamplerConfig = SamplerConfig()
     compute: ComputeConfig = ComputeConfig()
 
 

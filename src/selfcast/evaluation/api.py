@@ -1,6 +1,7 @@
 """`selfcast.evaluate` and `selfcast.regrade`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from selfcast.config.loading import validate
 from selfcast.config.presets import merge
 from selfcast.config.schema import EvaluationConfig
+from selfcast.distributed.environment import process_index
 from selfcast.errors import SelfcastError
 from selfcast.evaluation.results import means, summarise
 from selfcast.evaluation.sets import EvaluationSet, load_sets
@@ -29,7 +31,10 @@ def evaluate(
     on_progress: OnProgress = lambda *_: None,
     **settings: Any,
 ) -> Record:
-    """Evaluate a model, or finish the evaluation in `out`. Returns what `results.json` holds."""
+    """Evaluate a model, or finish the evaluation in `out`. Returns what `results.json` holds.
+
+    Under torchrun all ranks call it and share the sampling. Rank 0 grades, and the others return an empty result.
+    """
     data = [data] if isinstance(data, str | Path) else list(data)
     config = validate(EvaluationConfig, {"model": model, "data": data, "out": out, **settings})
     folder = EvaluationFolder(Path(config.out).expanduser())
@@ -38,13 +43,12 @@ def evaluate(
     judge, sets = make_judge(config.reward), load_sets(config)
     locations = [one.source.location for one in sets]
     config = config.model_copy(update={"model": recorded_model(config.model), "data": locations})
-    from selfcast.evaluation.responding import Responder  # torch waits until the settings and the data have passed
+    from selfcast.evaluation.responding import respond  # torch waits until the settings and the data have passed
 
-    responder = Responder(config)
-    with folder.claimed():
-        folder.begin(config)
-        for one in sets:
-            responder.respond(one, folder, _counter(f"sampling {one.name}", one, on_progress))
+    with ExitStack() as held:
+        respond(config, sets, folder, held, lambda one: _counter(f"sampling {one.name}", one, on_progress))
+        if process_index():
+            return {}
         return _conclude(config, sets, folder, judge, on_progress, afresh=config.reward.function is not None)
 
 

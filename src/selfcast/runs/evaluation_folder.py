@@ -18,7 +18,8 @@ FORMAT_VERSION = 1
 
 def sampling_settings(config: EvaluationConfig, *ignored: str) -> dict[str, Any]:
     """Those that decide what a problem's responses are."""
-    return dict(flatten(config.model_dump(exclude={"data", "out", "limit", "dataset", "reward", "compute", *ignored})))
+    others = {"data", "out", "limit", "dataset", "reward", "sampler", "compute", *ignored}
+    return dict(flatten(config.model_dump(exclude=others)))
 
 
 class EvaluationFolder:

@@ -1,20 +1,22 @@
 """The run folder: claiming it, and the records in it."""
 
 import json
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 from selfcast.config.loading import flatten, load_config, to_toml
 from selfcast.config.schema import Config
 from selfcast.errors import SelfcastError, explained
-from selfcast.runs.atomic import write_text
+from selfcast.runs.atomic import atomically, write_text
 from selfcast.runs.records import append_records, as_lines, claimed, differences, read_records, recorded_model
 from selfcast.runs.rollouts import Rollouts
 
 FORMAT_VERSION = 1
 Metrics = dict[str, Any]
+_STAMP = "selfcast.json"
 # The data may move: its content is checked instead.
 _MAY_CHANGE: Any = {
     "steps": True,
@@ -70,6 +72,20 @@ class RunFolder:
 
     def write_rollouts(self, step: int, records: Iterable[Mapping[str, Any]]) -> None:
         self.rollouts.write(step, records, self._rollouts_share)
+
+    @property
+    def final_step(self) -> int | None:
+        """The step whose weights `final` has."""
+        return next((record.get("step") for record in read_records(self.final / _STAMP)), None)
+
+    @contextmanager
+    def writing_final(self, step: int) -> Iterator[Path]:
+        with atomically(self.final) as partial:
+            yield partial
+            (partial / _STAMP).write_text(as_lines([{"step": step}]), encoding="utf-8")
+            for path in self.final.glob("*"):  # what its owner has added, such as a model card
+                if not (partial / path.name).exists():
+                    (shutil.copytree if path.is_dir() else shutil.copy2)(path, partial / path.name)
 
     def read_settings(self) -> tuple[Config, dict[str, str]]:
         """What `begin` was given: the config, and the fingerprints of the problems."""

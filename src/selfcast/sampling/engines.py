@@ -6,10 +6,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from selfcast.config.sampler import SamplerConfig
+from selfcast.config.schema import Config, EvaluationConfig
 from selfcast.errors import SelfcastError
 from selfcast.models.policy import Policy
 from selfcast.sampling.embedded import EmbeddedSampler
 from selfcast.sampling.protocol import Sampler
+from selfcast.sampling.spread import SpreadSampler
 from selfcast.sampling.vllm.client import Client
 from selfcast.sampling.vllm.local import local_engine
 from selfcast.sampling.vllm.sampler import VllmSampler
@@ -28,25 +30,20 @@ def require_engine(config: SamplerConfig) -> None:
 
 @contextmanager
 def open_sampler(
-    policy: Policy,
-    end_tokens: Set[int],
-    config: SamplerConfig,
-    *,
-    cache_tokens: int | None,
-    longest: int,
-    scratch: Path,
+    policy: Policy, end_tokens: Set[int], config: Config | EvaluationConfig, longest: int, folder: Path
 ) -> Iterator[Sampler]:
-    """All ranks call it together, once the optimiser has its memory.
+    """The ranks' engines as one sampler. All call it together, once the optimiser has its memory.
 
-    No prompt and its budget have more than `longest` tokens. `scratch` is a folder that may be made and deleted.
+    No prompt and its budget have more than `longest` tokens. A server's weights go by way of `folder`.
     """
+    settings, cache_tokens = config.sampler, config.compute.cache_tokens
     longest = min(longest, policy.description.context_length or longest)
-    if config.engine == "embedded":
-        yield EmbeddedSampler(policy, end_tokens, cache_tokens)
-    elif config.engine == "vllm":
-        with local_engine(policy, config, cache_tokens, longest) as engine:
-            yield VllmSampler(engine, policy, end_tokens, longest)
+    if settings.engine == "embedded":
+        yield SpreadSampler(EmbeddedSampler(policy, end_tokens, cache_tokens))
+    elif settings.engine == "vllm":
+        with local_engine(policy, settings, cache_tokens, longest) as engine:
+            yield SpreadSampler(VllmSampler(engine, policy, end_tokens, longest))
     else:
-        with closing(Client(config)) as client:
-            server = ServerEngine(client, policy, longest, config.weights_folder, scratch)
-            yield VllmSampler(server, policy, end_tokens, longest)
+        with closing(Client(settings)) as client:
+            server = ServerEngine(client, policy, longest, settings.weights_folder, folder / ".handover")
+            yield SpreadSampler(VllmSampler(server, policy, end_tokens, longest))

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 
 from selfcast.distributed import ranks
 from selfcast.distributed.environment import local_count
@@ -12,19 +11,18 @@ from selfcast.distributed.joining import joined
 from selfcast.errors import SelfcastError
 from selfcast.interruption import deferred_signals
 from selfcast.learning.learner import Learner
+from selfcast.method.instant import Head
 from selfcast.models.hardware import is_out_of_memory
 from selfcast.models.policy import Policy
 from selfcast.models.saving import model_writer
 from selfcast.models.sharded_policy import ShardedPolicy
-from selfcast.runs.atomic import atomically, keep_others
 from selfcast.runs.checkpoints import load_state
 from selfcast.runs.folder import Metrics, RunFolder
-from selfcast.runs.head_file import save_head
 from selfcast.runs.trackers import tracking
 from selfcast.sampling.engines import open_sampler, require_engine
-from selfcast.sampling.spread import SpreadSampler
 from selfcast.tasks.rewards import Judge
 from selfcast.training.choosing import Chooser
+from selfcast.training.forecaster_file import save_forecaster
 from selfcast.training.loop import Trainer
 from selfcast.training.memory import Machine, Sizes, reshards
 from selfcast.training.resuming import claim_run
@@ -49,23 +47,17 @@ def launch(setup: Setup, judge: Judge, on_step: Callable[[Metrics], None]) -> li
             load_state(checkpoint, learner.optimizer.state(), setup.model.name)
             policy.refresh()
         history = ranks.lead(lambda: folder.begin(config, fingerprints, progress.step))
-        engine = open_sampler(
-            policy,
-            setup.prompter.end_tokens,
-            config.sampler,
-            cache_tokens=config.compute.cache_tokens,
-            longest=setup.longest,
-            scratch=folder.path / ".handover",
+        sampler = stack.enter_context(
+            open_sampler(policy, setup.prompter.end_tokens, config, setup.longest, folder.path)
         )
-        sampler = SpreadSampler(stack.enter_context(engine))
         chooser = Chooser(setup, partial(spread_states, policy, sampler), progress)
         trainer = Trainer(setup, chooser, sampler, learner, partial(spread_judge, judge), folder, progress)
         listeners = [stack.enter_context(tracking(config, folder, progress.step)), on_step] if ranks.is_leader() else []
         with deferred_signals():
             trainer.run(history, listeners)
             sampler.release()
-            write_model = model_writer(policy, setup.prompter.end_tokens)
-            ranks.lead(lambda: _save_final(folder, write_model, chooser))
+            if not ranks.lead(lambda: folder.final_step == progress.step):  # its owner may have changed it since
+                _save_final(setup, folder, policy, chooser.head, history)
     return history
 
 
@@ -79,12 +71,15 @@ def _load_policy(setup: Setup) -> Policy:
     return ShardedPolicy(*arguments, lockstep=lockstep)
 
 
-def _save_final(folder: RunFolder, write_model: Callable[[Path], None], chooser: Chooser) -> None:
-    with atomically(folder.final) as final:
-        write_model(final)
-        if chooser.head:
-            save_head(chooser.head, final)
-        keep_others(folder.final, final)
+def _save_final(setup: Setup, folder: RunFolder, policy: Policy, head: Head | None, history: list[Metrics]) -> None:
+    write_model = model_writer(policy, setup.prompter.end_tokens)
+
+    def write() -> None:
+        with folder.writing_final(setup.config.steps) as final:
+            write_model(final)
+            save_forecaster(final, setup, head, history)
+
+    ranks.lead(write)
 
 
 @contextmanager

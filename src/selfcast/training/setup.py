@@ -7,9 +7,9 @@ import torch
 from selfcast.config.schema import Config
 from selfcast.distributed.environment import process_count
 from selfcast.errors import SelfcastError
-from selfcast.method.forecast import longest_ending
 from selfcast.models.description import ModelDescription, describe_model
 from selfcast.models.hardware import pick_device, pick_dtype
+from selfcast.rollouts.forecasts import forecast_budget
 from selfcast.tasks.data.checks import report, without_overlong
 from selfcast.tasks.data.dataset import Dataset
 from selfcast.tasks.data.splits import Splits
@@ -37,10 +37,6 @@ class Setup:
             f"{self.config.method} on {len(self.splits.training):,} problems, {len(self.splits.held_out):,} held out; "
             f"{self.config.model} with {prompts}{lora}, on {device} in {str(self.dtype).removeprefix('torch.')}"
         )
-
-
-def forecast_budget(config: Config) -> int:
-    return config.reasoning_tokens + longest_ending(config.max_new_tokens, config.forecast.max_notions)
 
 
 def prepare(config: Config, splits: Splits) -> Setup:
