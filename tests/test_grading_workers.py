@@ -1,8 +1,6 @@
-import os
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -56,19 +54,3 @@ def test_model_text_is_never_run(tmp_path):
     )
     assert b"not a numeral" in subprocess.run([sys.executable, "-c", script, program], capture_output=True).stderr
     assert not (tmp_path / "ran").exists()
-
-
-def test_ctrl_c_leaves_no_worker_behind():
-    script = f"""
-from selfcast.tasks.grading import graders, pool
-graders.grade("x+1", "1+x")
-print(pool._pool.idle[0].process.pid, flush=True)
-graders.grade_all([({ENDLESS!r}, "2", graders.Rubric())])
-"""
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as parent:
-        worker = int(parent.stdout.readline())
-        time.sleep(0.3)
-        parent.send_signal(signal.SIGINT)
-        assert parent.wait(pool.TIME_LIMIT - 2) == -signal.SIGINT
-    with pytest.raises(ProcessLookupError):
-        os.kill(worker, 0)

@@ -8,11 +8,14 @@ from typing import Any
 from selfcast.errors import SelfcastError
 from selfcast.tasks.code.extraction import extract_program, fenced
 from selfcast.tasks.code.sandbox import CannotGrade, require_sandbox
+from selfcast.tasks.grading.children import Deaths, DiedError
 from selfcast.tasks.grading.verdict import Verdict
 
 Row = Mapping[str, Any]
 
 ANSWER_FORMAT = "Give your final program in one ```python code block."
+
+_deaths = Deaths()
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,13 @@ class CodeTask:
     def grade(self, response: str) -> Verdict:
         require_sandbox()
         program = extract_program(response, self.marker)
+        if program is None:
+            return Verdict(False)
         try:
-            return Verdict(program is not None and self.passes(program), program)
+            with _deaths.counted():
+                return Verdict(self.passes(program), program)
+        except DiedError as death:
+            return Verdict(False, program, graded=False, fault=str(death))
         except CannotGrade:
             return Verdict(False, program, graded=False)
 

@@ -19,6 +19,7 @@ from selfcast.errors import SelfcastError
 from selfcast.tasks.code import bubblewrap
 from selfcast.tasks.code.inside.channel import framed, read_message
 from selfcast.tasks.code.seccomp import MACHINES, syscall_filter
+from selfcast.tasks.grading.children import DiedError, cancellable, ending
 
 WALL_FACTOR = 5  # wall time allowed per second of CPU time, so that a busy machine fails no program
 OUTPUT_BYTES = 64 * 2**20
@@ -29,7 +30,7 @@ Stream = IO[bytes] | int
 
 
 class CannotGrade(Exception):
-    """The fault is ours or the tests', not the program's."""
+    """The fault is the tests', not the program's."""
 
 
 class Ended(Exception):
@@ -71,7 +72,10 @@ class Sandbox:
 
         try:
             yield channel
-        except (OSError, EOFError, subprocess.TimeoutExpired) as error:
+        except (OSError, EOFError, subprocess.TimeoutExpired, Ended) as error:
+            # No program can signal bubblewrap itself, so none escapes a wrong verdict this way.
+            if (status := self._process.poll() or 0) < 0:
+                raise DiedError(f"a sandbox {ending(status)}") from error
             raise Ended from error
 
 
@@ -94,11 +98,12 @@ def sandbox(job: str, stdin: Stream = DEVNULL, stderr: Stream = DEVNULL, **argum
                 )
             stack.callback(process.wait)
             stack.callback(process.kill)
+            stack.enter_context(cancellable(process))
             started = Sandbox(process, channel)
             started.ask(None, _START_SECONDS)  # no untrusted code has run yet, so a failure is ours
             channel.sendall(framed(pickle.dumps((job, arguments))))
         except (OSError, Ended) as error:
-            raise CannotGrade(f"the sandbox did not start: {error}") from error
+            raise DiedError(f"the sandbox did not start: {error}") from error
         yield started
 
 
@@ -123,7 +128,7 @@ def require_sandbox() -> None:
     with tempfile.TemporaryFile() as complaints:
         try:
             run_script(["import numpy"], "", _START_SECONDS, complaints)
-        except (CannotGrade, Ended) as error:
+        except (DiedError, Ended) as error:
             complaints.seek(0)
             reason = complaints.read().decode(errors="replace").strip().rpartition("\n")[2] or error
             raise SelfcastError(

@@ -7,9 +7,10 @@ from functools import partial
 
 from selfcast.config.schema import Grader
 from selfcast.errors import SelfcastError
+from selfcast.tasks.grading.children import Children, DiedError
 from selfcast.tasks.grading.choice import chosen, same_choice
 from selfcast.tasks.grading.extraction import final_answer, last_number
-from selfcast.tasks.grading.pool import Ask, Question, UndecidedError, asker, interrupt_workers, usable_cores
+from selfcast.tasks.grading.pool import Ask, Question, UndecidedError, asker, usable_cores
 from selfcast.tasks.grading.python_value import same_value, stated_value
 from selfcast.tasks.grading.tolerance import same_maths, same_number
 from selfcast.tasks.grading.verdict import Rubric, Verdict
@@ -65,11 +66,13 @@ def grade_all(items: Iterable[tuple[str, str, Rubric]]) -> list[Verdict]:
             except _NeedsWorkerError:
                 slow[key] = partial(_judge, answer, gold, rubric)
     if slow:
-        with ThreadPoolExecutor(usable_cores()) as threads:
-            try:  # an exception makes `map` cancel what has not begun
+        children = Children()
+        with ThreadPoolExecutor(usable_cores(), initializer=children.adopt_thread) as threads:
+            try:
                 verdicts.update(zip(slow, threads.map(lambda judge: judge(), slow.values()), strict=True))
-            except KeyboardInterrupt:
-                interrupt_workers()
+            except BaseException:
+                threads.shutdown(wait=False, cancel_futures=True)
+                children.kill()
                 raise
     return [verdicts[key] for key in keys]
 
@@ -121,6 +124,8 @@ def _judge(answer: str | None, gold: str, rubric: Rubric, quick: bool = False) -
         same = answer == gold or _rules(rubric).compare(answer, gold, rubric, _refuse if quick else asker())
     except UndecidedError:
         return Verdict(False, answer, graded=False)
+    except DiedError as death:
+        return Verdict(False, answer, graded=False, fault=str(death))
     return Verdict(same, answer)
 
 

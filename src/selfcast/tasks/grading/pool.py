@@ -1,6 +1,7 @@
 """Worker processes for symbolic comparison. Killing a process is the only timeout that ends the work."""
 
 import atexit
+import fcntl
 import json
 import os
 import selectors
@@ -12,7 +13,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from selfcast.errors import SelfcastError
+from selfcast.errors import SelfcastError, explained
+from selfcast.tasks.grading.children import Deaths, DiedError, cancellable, ending
 
 TIME_LIMIT = 5.0  # for all the questions about one answer
 _START_LIMIT = 120.0
@@ -56,25 +58,31 @@ def asker() -> Ask:
     return ask
 
 
-def interrupt_workers() -> None:
-    """Ends the comparisons that other threads are waiting for."""
-    for worker in _pool.busy.copy():
-        worker.process.kill()
-
-
 class _Worker:
     def __init__(self) -> None:
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "selfcast.tasks.grading.worker"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,  # a run that catches Ctrl-C to finish its step still needs its workers
-        )
+        far_end, near_end = os.pipe()
+        self._lifeline = os.fdopen(near_end, "wb")
+        with os.fdopen(far_end, "rb"), explained("the grader's worker did not start", OSError):
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "selfcast.tasks.grading.worker"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[far_end],
+                start_new_session=True,  # a run that catches Ctrl-C to finish its step still needs its workers
+            )
+            # When our end closes, however we die, Linux ends the worker with SIGIO, whatever it is doing.
+            # A parent-death signal would not do: it comes when the thread that started the worker ends.
+            fcntl.fcntl(far_end, fcntl.F_SETOWN, self.process.pid)
+            fcntl.fcntl(far_end, fcntl.F_SETFL, os.O_ASYNC)
         self._ready = False
 
     def wait_until_ready(self) -> None:
-        self._ready = self._ready or bool(self._reply(_START_LIMIT))
+        try:
+            self._ready = self._ready or bool(self._reply(_START_LIMIT))
+        except DiedError:
+            if self.process.returncode < 0:  # it was killed, which says nothing of the installation
+                raise
         if not self._ready:
             raise SelfcastError("the grader's worker did not start: check that `import latex2sympy2_extended` works")
 
@@ -88,14 +96,19 @@ class _Worker:
         return json.loads(reply)
 
     def kill(self) -> None:
-        with suppress(BrokenPipeError), self.process:
+        with suppress(BrokenPipeError), self._lifeline, self.process:
             self.process.kill()
 
     def _reply(self, seconds: float) -> bytes:
+        """Empty if none comes in time."""
         assert self.process.stdout
         with selectors.DefaultSelector() as selector:
             selector.register(self.process.stdout, selectors.EVENT_READ)
-            return self.process.stdout.readline() if selector.select(seconds) else b""
+            if not selector.select(seconds):
+                return b""
+        if not (reply := self.process.stdout.readline()):
+            raise DiedError(f"a grader worker {ending(self.process.wait())}")
+        return reply
 
 
 class _Pool:
@@ -106,16 +119,18 @@ class _Pool:
         self.idle: list[_Worker] = []
         self.busy: set[_Worker] = set()
         self._slots = threading.Semaphore(usable_cores())
+        self._deaths = Deaths()
 
     @contextmanager
     def worker(self) -> Iterator[_Worker]:
         """Any exception, Ctrl-C included, ends the worker, since it may still be busy."""
-        with self._slots:
+        with self._slots, self._deaths.counted():
             worker = self._living_worker()
             self.busy.add(worker)
             try:
-                worker.wait_until_ready()
-                yield worker
+                with cancellable(worker.process):
+                    worker.wait_until_ready()
+                    yield worker
             except BaseException:
                 worker.kill()
                 raise
@@ -124,7 +139,8 @@ class _Pool:
             self.idle.append(worker)
 
     def close(self) -> None:
-        interrupt_workers()
+        for worker in self.busy.copy():
+            worker.process.kill()
         while self.idle:
             self.idle.pop().kill()
 

@@ -12,6 +12,7 @@ class Verdict:
     correct: bool
     answer: str | None = None  # what was taken as the final answer
     graded: bool = True  # False if the grader could not decide: that is not the same as wrong
+    fault: str | None = None  # what happened, if it is ungraded because a grading process died
 
 
 class Tests(Protocol):

@@ -4,6 +4,7 @@ import json
 import resource
 import signal
 import sys
+from contextlib import suppress
 
 from selfcast.tasks.grading.pool import TIME_LIMIT, Question
 from selfcast.tasks.grading.symbolic import decide, forbid_eval
@@ -18,8 +19,11 @@ def main() -> None:
     forbid_eval()
     print("ready", file=replies, flush=True)
     for line in sys.stdin:
-        signal.alarm(int(TIME_LIMIT) + 1)  # unhandled, it ends this process even if the parent is gone
-        print(json.dumps(decide(Question(*json.loads(line)))), file=replies, flush=True)
+        signal.alarm(int(TIME_LIMIT) + 1)  # unhandled, it ends this process even if the parent cannot
+        same = None
+        with suppress(MemoryError, RecursionError):  # the answer is beyond us, and the worker is sound
+            same = decide(Question(*json.loads(line)))
+        print(json.dumps(same), file=replies, flush=True)
         signal.alarm(0)
 
 
