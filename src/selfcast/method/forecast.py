@@ -9,6 +9,7 @@ from selfcast.method.loose_json import as_number, find_objects
 
 OPENING, CLOSING = "<meta>", "</meta>"
 PASS_RATE_SCALE = 8
+MAX_NOTIONS = 100  # each may cost a scan of every solution
 # In the order we write them. Numbers come first: a group then shares more tokens, and stray notions cannot sway them.
 _KEYS = _PASS_RATE, _LENGTH, _NOTIONS = "pass_rate", "solution_length", "math_notion"
 _NOTION_BYTES = 48
@@ -44,9 +45,8 @@ def parse_forecast(text: str, max_length: int = 8192) -> Forecast:
         for candidate in find_objects(text[start:end]):
             if any(candidate.get(key) is not None for key in _KEYS):
                 fields = candidate
-    notions = fields.get(_NOTIONS)
     return Forecast(
-        notions=notions if isinstance(notions, list) and all(isinstance(item, str) for item in notions) else None,
+        notions=_notions(fields.get(_NOTIONS)),
         pass_rate=_whole_number(fields.get(_PASS_RATE), 0, PASS_RATE_SCALE),
         length=_whole_number(fields.get(_LENGTH), 1, max_length),
     )
@@ -69,7 +69,7 @@ def forecast_schema(max_length: int, max_notions: int) -> dict[str, Any]:
         "properties": {
             _PASS_RATE: {"type": "integer", "minimum": 0, "maximum": PASS_RATE_SCALE},
             _LENGTH: {"type": "integer", "minimum": 1, "maximum": max_length},
-            _NOTIONS: {"type": "array", "items": items, "minItems": 1, "maxItems": max_notions},
+            _NOTIONS: {"type": "array", "items": items, "minItems": 1, "maxItems": min(max_notions, MAX_NOTIONS)},
         },
         "required": list(_KEYS),
         "additionalProperties": False,
@@ -101,6 +101,12 @@ def _spans_after_reasoning(text: str) -> list[tuple[int, int]]:
             inside, start = None, tag.end()
             closed.add(name)
     return spans if inside else [*spans, (start, len(text))]
+
+
+def _notions(value: object) -> list[str] | None:
+    if not isinstance(value, list) or len(value) > MAX_NOTIONS:
+        return None
+    return value if all(isinstance(item, str) for item in value) else None
 
 
 def _whole_number(value: object, lowest: int, highest: int) -> int | None:

@@ -10,6 +10,9 @@ _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese have no spaces:
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W\d_{_UNSPACED}]+|\d+")
 _CONTRACTION = re.compile(r"(?<=\w)['’ʼ](?:s|d|m|ll|re|ve)\b|n['’]t\b")
 _ACCENT = re.compile("[\u0300-\u036f]")
+# Unicode normalisation sorts a run of combining marks in quadratic time. No language has so many in a row.
+_MANY_MARKS = re.compile(r"(?:[^\w\x00-\x7f]|[\uff9e\uff9f]){30}")
+_LONGEST_WORD = 64  # anything longer is neither lemmatised nor cached
 _LAYOUT = re.compile(
     r"\\(?:boxed|fbox|[dt]?frac|text\w*|math\w+|left|right|begin|end|q?quad|cdot|times|[lc]?dots)(?![a-z])"
 )
@@ -38,7 +41,7 @@ _NUMBER_WORDS = """
 
 def normalise(text: str) -> str:
     """The text's lemmas with a space around each, so that `in` between two results matches whole words."""
-    return " " + "".join(map(_lemmas, text.split()))
+    return " " + "".join([_cached_lemmas(one) if len(one) <= _LONGEST_WORD else _lemmas(one) for one in text.split()])
 
 
 class Searchable:
@@ -73,11 +76,14 @@ def _lemma_set(*word_lists: str) -> frozenset[str]:
     return frozenset(normalise(" ".join(word_lists)).split())
 
 
-@lru_cache(maxsize=1 << 18)
 def _lemmas(chunk: str) -> str:
+    chunk = chunk if chunk.isascii() else _MANY_MARKS.sub(r"\g<0> ", chunk)
     plain = unicodedata.normalize("NFC", _ACCENT.sub("", unicodedata.normalize("NFKD", chunk))).casefold()
     words = _WORD.findall(_CONTRACTION.sub("", _LAYOUT.sub(" ", plain)))
-    return "".join(_lemma(word) + " " for word in words)
+    return "".join((_lemma(word) if len(word) <= _LONGEST_WORD else word) + " " for word in words)
+
+
+_cached_lemmas = lru_cache(maxsize=1 << 18)(_lemmas)
 
 
 @lru_cache(maxsize=1 << 16)

@@ -23,7 +23,7 @@ def chosen(response: str) -> str | None:
 
 
 def same_choice(answer: str, gold: str, rubric: Rubric, _: Ask) -> bool:
-    if len(answer) > MAX_LENGTH:
+    if max(len(answer), len(gold)) > MAX_LENGTH:
         return False
     label = _label(answer, rubric.choices)
     if label is None and _label(gold, rubric.choices) is None:

@@ -38,6 +38,7 @@ class Named:
 Answer = str | Unordered | Ordered | Relation | Named
 
 _MAX_SIGNS = 3  # each ± doubles the values
+_SIGN = re.compile(r"\\(pm|mp)(?![a-z]{2})")  # not \pmod
 _INFINITY = "\\infty"
 _SEPARATOR = rf"(?:(?:[,;⏎]|{WORD}?(?<![\\a-zA-Z])(?:or|and|OR)(?![a-zA-Z])|\\lor\b)\s*)+"
 _THOUSANDS = re.compile(r"(?<![\d.,(\[])(?<!\\\{)[1-9]\d{0,2}(?:,\d{3})+(?![\d)\]]|,\d|\\\})")
@@ -65,7 +66,7 @@ def parse(text: str) -> Answer:
     if inner := _inside(text, "\\{", "\\}"):
         builder = re.fullmatch(r"[a-z]\s*(?:\\in\s*\\mathbb\{R\}\s*)?[|:](.+)", inner)
         return parse(builder[1]) if builder else Unordered(_listed(parse(inner)), "set")
-    if 0 < len(re.findall(r"\\(?:pm|mp)(?![a-z]{2})", text)) <= _MAX_SIGNS and "\\{" not in text:
+    if 0 < len(_SIGN.findall(text)) <= _MAX_SIGNS and "\\{" not in text:
         return Unordered([parse(choice) for choice in _sign_choices(text)], "list")
     if len(sides := _split(text, r"[=<>≤≥≠]|\\approx|\\in(?![a-z])")) > 1:
         return _relation(sides[::2], sides[1::2]) or text
@@ -120,10 +121,10 @@ def _listed(answer: Answer) -> list[Answer]:
 
 
 def _sign_choices(text: str) -> list[str]:
-    if "\\mp" in text:
-        return [text.replace("\\pm", upper).replace("\\mp", lower) for upper, lower in ("+-", "-+")]
-    first, *rest = text.split("\\pm")
-    choices = itertools.product("+-", repeat=len(rest))
+    first, *pieces = _SIGN.split(text)
+    names, rest = pieces[::2], pieces[1::2]
+    linked = [tuple("+" if name == plus else "-" for name in names) for plus in ("pm", "mp")]
+    choices = linked if "mp" in names else itertools.product("+-", repeat=len(rest))
     return [first + "".join(sign + part for sign, part in zip(signs, rest, strict=True)) for signs in choices]
 
 
