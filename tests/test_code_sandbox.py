@@ -2,7 +2,6 @@ import shutil
 import socket
 import subprocess
 import sys
-import time
 
 import pytest
 
@@ -100,13 +99,11 @@ except RuntimeError:
         source = """
 import sys
 from selfcast.tasks.code.sandbox import sandbox
-program = ["import sys, time; print('running', file=sys.stderr); time.sleep(20)"]
-with sandbox("program.run_script", stderr=sys.stdout, sources=program, seconds=9) as script:
-    script.output(9)
+program = ["import sys, time; print('running', file=sys.stderr); time.sleep(200)"]
+with sandbox("program.run_script", stderr=sys.stdout, sources=program, seconds=200) as script:
+    script.output(200)
 """
         with subprocess.Popen([sys.executable, "-c", source], stdout=subprocess.PIPE) as parent:
             assert parent.stdout.readline() == b"running\n"
             parent.kill()
-            start = time.monotonic()
-            parent.stdout.read()  # ends when the sandbox, which shares the pipe, has ended
-            assert time.monotonic() - start < 10
+            parent.communicate(timeout=100)  # ends when the sandbox, which shares the pipe, has ended

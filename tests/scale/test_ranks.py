@@ -1,3 +1,4 @@
+import json
 import shutil
 import signal
 import sys
@@ -13,6 +14,8 @@ from sharded_updates import updates
 from test_learner import make_examples, relative_error
 from test_training import SHORT_FORECASTS
 from tiny import make_model, read_jsonl, without_times
+
+import selfcast
 
 EXAMPLES = [replace(one, sampler_logprobs=[-6.0] * len(one.response)) for one in make_examples()]
 CASES = {
@@ -130,3 +133,18 @@ def test_an_error_on_one_rank_is_told_once(settings):
         output = process.communicate(timeout=120)[0]
     assert process.returncode == 1 and output.count("Error: on rank 1: the reward function") == 1
     assert "Traceback" not in output
+
+
+def test_an_evaluation_on_two_ranks_is_that_of_one(settings, tmp_path):
+    command = ["eval", settings["model"], "--data", settings["data"], "--samples", 3, "--max-new-tokens", 5, "--json"]
+    printed = run([*SELFCAST, *command, "--set", "compute.precision=fp32", "--nproc", 2, "--out", tmp_path / "two"])
+    alone = selfcast.evaluate(
+        settings["model"],
+        settings["data"],
+        tmp_path / "one",
+        samples=3,
+        max_new_tokens=5,
+        compute={"precision": "fp32"},
+    )
+    assert json.loads(printed) == alone
+    assert read_jsonl(tmp_path / "two/responses/data.jsonl") == read_jsonl(tmp_path / "one/responses/data.jsonl")

@@ -3,15 +3,15 @@
 import os
 import signal
 import threading
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import psutil
 import pytest
 from processes import SELFCAST, descendants, started, wait_for, write_config
 from test_sampler_contract import ENDS, FLOOR, gaps, make_contract_model, sample, uneven_requests
-from test_training import SHORT_FORECASTS, coin, without_times
-from tiny import load_plain, load_policy, make_model, read_jsonl
+from test_training import SHORT_FORECASTS, coin
+from tiny import load_plain, load_policy, make_model, read_jsonl, without_times
 
 import selfcast
 from selfcast import SelfcastError
@@ -37,9 +37,11 @@ def engine(request):
     return {"engine": request.param} | address
 
 
+@contextmanager
 def served(server, tmp_path, model=None, longest=256, **settings):
     config, policy = SamplerConfig(engine="vllm-server", url=server.url, **settings), load_policy(model or server.model)
-    return open_sampler(policy, ENDS, selfcast.Config(model="-", data="-", sampler=config), longest, tmp_path)
+    with open_sampler(policy, ENDS, selfcast.Config(model="-", data="-", sampler=config), longest, tmp_path) as sampler:
+        yield sampler._own  # which does not sync by itself
 
 
 def assert_on_policy(metrics, floor=FLOOR):
@@ -61,6 +63,13 @@ def test_every_method_trains(settings, engine, method):
 def test_lora_trains(settings, engine):
     changes = {"steps": 3, "sampler": engine, "lora": {"rank": 3}}
     assert_on_policy(selfcast.train(settings | changes, reward=coin).metrics)
+
+
+def test_greedy_evaluation_is_the_embedded_samplers(settings, engine, tmp_path):
+    for name, sampler in (("embedded", {}), ("vllm", engine)):
+        options = {"temperature": 0.0, "max_new_tokens": 5, "compute": settings["compute"], "sampler": sampler}
+        selfcast.evaluate(settings["model"], settings["data"], tmp_path / name, **options)
+    assert read_jsonl(tmp_path / "vllm/responses/data.jsonl") == read_jsonl(tmp_path / "embedded/responses/data.jsonl")
 
 
 def test_two_ranks_train_and_listen_on_loopback_only(settings, engine):

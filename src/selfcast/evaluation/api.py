@@ -118,6 +118,7 @@ def _verdict(problem: Problem, record: Mapping[str, Any], judgements: Sequence[J
         "answers": [judgement.answer for judgement in judgements],
         "correct": [judgement.correct for judgement in judgements],
         "graded": [judgement.reward is not None for judgement in judgements],
+        "faults": [judgement.fault for judgement in judgements],
         "majority": majority_score(judgements, rubric) if rubric and not rubric.tests else None,
         "tokens": [response["tokens"] for response in record["responses"]],
         "cut_off": [response["stop"] != "end" for response in record["responses"]],

@@ -23,6 +23,7 @@ _MAY_CHANGE: Any = {
     "out": True,
     "data": True,
     "eval": {"every", "data"},
+    "reward": {"timeout_seconds"},
     "checkpoint": True,
     "records": True,
     "compute": True,

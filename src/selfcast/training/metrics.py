@@ -24,6 +24,7 @@ def solution_metrics(groups: Sequence[Group]) -> Metrics:
         "length": _mean(len(completion.tokens) for completion in completions),
         "cut_off_share": _mean(completion.stop == "length" for completion in completions),
         "ungraded_share": _mean(reward is None for reward in rewards),
+        "fault_share": _mean(judgement.fault is not None for one in solutions for judgement in one.judgements),
     } | ({"entropy": -sum(sum(completion.logprobs) for completion in completions) / sampled} if sampled else {})
 
 
