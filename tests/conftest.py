@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # tests use local models only
@@ -9,6 +10,7 @@ import torch
 from tiny import make_model, write_jsonl
 
 torch.set_num_threads(1)  # tiny models only lose from more
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore it
 
 
 @pytest.fixture(scope="session")

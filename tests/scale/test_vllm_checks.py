@@ -78,7 +78,7 @@ def test_retries_are_bounded_and_no_proxy_is_used(fake, monkeypatch):
 
 def test_a_missing_vllm_names_the_extra(monkeypatch):
     monkeypatch.setattr(engines, "find_spec", lambda name: None)
-    with pytest.raises(SelfcastError, match=r"selfcast\[vllm\]"):
+    with pytest.raises(SelfcastError, match="`vllm` extra"):
         require_engine(SamplerConfig(engine="vllm"))
 
 
