@@ -14,13 +14,13 @@ from typing import Any
 
 import tomli_w
 
-from benchmarks.measure import report_speed, run_process
+from benchmarks.measure import run_process
 from benchmarks.workloads import Workload
 from selfcast.training.api import dry_run
 
-SHORT = Workload(problems=12, samples=8, max_new_tokens=48, steps=4)
+SHORT = Workload(problems=12, samples=8, max_new_tokens=48)
 LORA = {"lora": {"rank": 16}}
-TIMED = {"4 x 16 x 192 tokens": Workload(steps=3), "12 x 8 x 48 tokens": SHORT}
+TIMED = Workload(steps=3), replace(SHORT, steps=3)
 WEIGHED = {
     "135M": (1, {}),
     "135M, LoRA": (1, LORA),
@@ -50,16 +50,26 @@ def train(workload: Workload, ranks: int, pinned: bool = False) -> dict[str, Any
 
 
 def time_ranks() -> None:
-    for name, workload in TIMED.items():
-        one, two = (train(workload, ranks, pinned=True) for ranks in (1, 2))
-        report_speed(f"2 ranks, {name}", "1 rank", two, one)
-        slow, fast = (sum(result["tokens"]) / sum(result["seconds"]) for result in (one, two))
-        print(f"  throughput: {fast:.0f} against {slow:.0f} tokens a second, {fast / slow:.2f} times", flush=True)
+    def throughput(workload: Workload, ranks: int) -> float:
+        result = train(workload, ranks, pinned=True)
+        rate = sum(result["tokens"]) / sum(result["seconds"])
+        shape = f"{workload.problems} x {workload.samples} x {workload.max_new_tokens}"
+        print(
+            f"{ranks} rank(s), {shape}: {rate:.0f} tokens/s, steps of {[round(one, 1) for one in result['seconds']]} s"
+        )
+        return rate
+
+    for workload in TIMED:
+        two, one, doubled = (
+            throughput(*case)
+            for case in ((workload, 2), (workload, 1), (replace(workload, problems=2 * workload.problems), 2))
+        )
+        print(f"  {two / one:.2f} times on the same batch, {doubled / one:.2f} times on twice the batch", flush=True)
 
 
 def weigh() -> None:
     for name, (ranks, settings) in WEIGHED.items():
-        result = train(replace(SHORT, steps=2, settings=settings), ranks)
+        result = train(replace(SHORT, settings=settings), ranks)
         print(f"{name}: {result['peak_gb']:.2f} GB a rank, estimated {result['estimate_gb']:.1f}", flush=True)
 
 

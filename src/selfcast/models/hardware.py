@@ -45,7 +45,13 @@ def set_up(device: torch.device) -> None:
         # Keep freed memory for reuse: faulting it in again takes a third of a step.
         for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_MXFAST, 0)):
             ctypes.CDLL(None).mallopt(option, value)
-        ctypes.CDLL(None).malloc_trim(0)  # but not what loading left
+    trim_heap()  # but not what loading left
+
+
+def trim_heap() -> None:
+    """Give freed memory back, before work whose large blocks would not fit its holes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def working_memory(device: torch.device) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from selfcast.distributed import ranks
+from selfcast.models.hardware import trim_heap
 from selfcast.models.loading import skeleton
 from selfcast.models.policy import Policy
 
@@ -16,6 +17,7 @@ def model_writer(policy: Policy, end_tokens: Set[int]) -> Callable[[Path], None]
 
     They are fp32, since bf16 would round small updates away. LoRA is merged in, and also saved in `adapter/`.
     """
+    trim_heap()
     weights = {name: weight.cpu() for name, weight in policy.weights(torch.float32) if ranks.is_leader()}
     adapters = {name: policy.whole(name, torch.float32).cpu() for name in policy.masters} if policy.adapters else {}
 

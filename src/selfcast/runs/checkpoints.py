@@ -22,6 +22,7 @@ from torch import Tensor
 
 from selfcast.distributed import ranks
 from selfcast.errors import SelfcastError, explained
+from selfcast.models.hardware import trim_heap
 from selfcast.runs.atomic import atomically, remove
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,7 @@ def save_checkpoint(folder: Path, step: int, checkpoint: Checkpoint, state: dict
             for old in saved[: saved.index(path) + 1][:-keep]:
                 remove(old.rename(old.with_name(f".{old.name}")))  # so that half of one is never taken for a checkpoint
 
+    trim_heap()
     with ExitStack() as stack:
         partial = ranks.lead(begin)
         require_shared(partial)

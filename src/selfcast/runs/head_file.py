@@ -14,7 +14,7 @@ from selfcast.errors import SelfcastError, explained
 from selfcast.method.instant import Head
 from selfcast.runs.atomic import atomically
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 1
 FILE_NAME = "forecaster.head"  # safetensors; but vLLM would load a *.safetensors file as the model's weights
 
 
