@@ -59,16 +59,13 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Estimate:
-    """In bytes. The sampler's and the learner's parts never exist together."""
+    """In bytes."""
 
     lasting: float  # the runtime, weights, gradients and AdamW's moments
     sampling: float
     learning: float
-    least: float  # in all, with room for only the longest sequence at a time
-
-    @property
-    def peak(self) -> float:
-        return self.lasting + max(self.sampling, self.learning)
+    peak: float
+    least: float  # the peak with room for only the longest sequence at a time
 
 
 def reshards(config: Config, sizes: Sizes, machine: Machine) -> bool:
@@ -103,12 +100,11 @@ def estimate(config: Config, sizes: Sizes, machine: Machine, prompt: int, longes
     activations = per_token * min(usual, compute.micro_batch_tokens or room(for_learning) / per_token)
     vocabulary = sizes.output_layer / geometry.width
     for_learning += min(CHUNK_LOGITS[machine.kind], step * vocabulary) * (dtype.itemsize + 4 * (machine.kind == "cuda"))
-    return Estimate(
-        lasting,
-        for_sampling + max(cache, least_cache),
-        for_learning + max(activations, least_activations),
-        lasting + max(for_sampling + least_cache, for_learning + least_activations),
-    )
+    sampling, learning = for_sampling + max(cache, least_cache), for_learning + max(activations, least_activations)
+    # The two never exist together, but on CPU freed memory is kept, and one's blocks seldom fit the other's.
+    both = sum if machine.kind == "cpu" else max
+    least = both([for_sampling + least_cache, for_learning + least_activations])
+    return Estimate(lasting, sampling, learning, lasting + both([sampling, learning]), lasting + least)
 
 
 def _weights(config: Config, sizes: Sizes, machine: Machine) -> tuple[float, float, float]:
