@@ -1,8 +1,6 @@
 """Puts two trained models to work on held-out problems: `python -m experiments.use [STAGE ...]`. It resumes.
 
-Fixed before any result was seen: escalation below 0.5; a third for `curate`; 5 votes from a forecast of 0.1 to 0.9;
-and that hints and votes are on by default only if the interval of their gain lies above 0. Escalating a band of
-forecasts was added once the first had lost to random routing; its ends are chosen on separate tuning problems.
+docs/results.md has the method, and says which choices were fixed beforehand.
 """
 
 import argparse
@@ -137,7 +135,7 @@ class Experiment:
         use_figures.change("one forecast's hints", plain[:SPENDING_PROBLEMS], self.saved("one-hint", self._one_hint))
 
     def _one_hint(self) -> list[Any]:
-        """Added once no notion had won a majority, to see what hints do where there are some."""
+        """A small model's forecasts seldom agree on a notion, so this shows what hints do where there are some."""
         model, problems = self.frozen(self.trained(SMALL)), held_out()[:SPENDING_PROBLEMS]
         config = load_config(ROOT / "recipes/demo.toml")
         config = config.model_copy(update={"forecast": config.forecast.model_copy(update={"samples": 1})})

@@ -56,10 +56,10 @@ def test_dry_run_prints_the_resolved_config_and_both_prompts(run, settings, no_w
     status, printed = run(
         "--dry-run", "--method", "mapr", "--lr", "2e-5", "--set", "loss.kl=0.5", "--set", "prompt.system=[b]x"
     )
-    config, solution, forecast = printed.split("\n--- ")
+    config, solution, forecast, memory = printed.split("\n--- ")
     resolved = tomllib.loads(config)
     assert (status, resolved["lr"], resolved["loss"]["kl"], resolved["forecast"]["enabled"]) == (0, 2e-5, 0.5, True)
-    assert "system: [b]x" in solution and "pass_rate" in forecast
+    assert "system: [b]x" in solution and "pass_rate" in forecast and "It fits" in memory
     assert not Path(settings["out"]).exists()
 
 
@@ -74,6 +74,7 @@ def test_dry_run_prints_the_resolved_config_and_both_prompts(run, settings, no_w
         ("--set prompt.solution=hello", "{problem}"),
         ("--set compute.device=cuda:99", "CUDA devices"),
         ("--set reward.function=missing.py:f", "missing.py"),
+        ("--model " + "x" * 300, "cannot open the model"),
         ("--samples 1", "samples = 1"),
         ("--lr nan", "finite"),
         ("--method ppo", "grpo, dapo, mapr"),

@@ -62,7 +62,7 @@ def world(tmp_path_factory):
         csv.write_csv(table, folder / f"{name}.csv")
     for name in ("problems", "train"):
         write_questions(folder / f"{name}.jsonl")
-    for name in ("math", "math500", "aime24", "deepscaler"):  # a folder comes before a benchmark of its name
+    for name in ("math500", "aime24", "deepscaler"):  # a folder comes before a benchmark of its name
         (folder / name).mkdir()
         (folder / name / "rows.jsonl").write_text(json.dumps({"problem": f"What is {name}?", "answer": "1"}))
     start = {"model": folder / MODELS[0], "data": folder / "problems.jsonl", "out": folder / "runs/demo"}

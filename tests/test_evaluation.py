@@ -168,3 +168,20 @@ def test_the_commands(command, settings, tmp_path):
         (False, False),
     ]
     assert "1 of 3 right" in command("grade", tmp_path / "graded.csv")
+
+
+def test_a_reward_function_gets_the_ids_and_is_never_run_unasked(settings, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def ids(completions, completion_ids):\n    return list(map(bool, completion_ids))"
+    )
+    reward, out = {"function": f"{tmp_path}/mine.py:ids"}, tmp_path / "evaluation"
+
+    def score(results):
+        return results["datasets"]["data"]["pass@1"]["value"]
+
+    run = selfcast.train(settings).folder  # which stands for its model
+    assert score(selfcast.evaluate(run, settings["data"], out, max_new_tokens=2, reward=reward)) == 1
+    with pytest.raises(selfcast.SelfcastError, match=r"reward\.function=.* again"):
+        selfcast.regrade(out)
+    assert score(selfcast.regrade(out, reward=reward)) == 1
+    assert score(selfcast.regrade(out, reward={"grader": "math"})) == 0

@@ -90,8 +90,10 @@ def test_memory_stays_flat_over_a_thousand_steps(settings):
     settings |= {"compute": {"device": "cpu"}, "eval": {"every": 100}, "lr": 1e-5}
     output = run([sys.executable, SCRIPTS / "resident_memory.py", write_config(settings)])
     megabytes = json.loads(output.splitlines()[-1])
-    print(megabytes[::100])
-    assert max(megabytes[-100:]) - max(megabytes[200:300]) < 8  # the metrics themselves take 2
+    print([min(megabytes[start : start + 200]) for start in range(0, 1000, 200)])
+    # Freed memory is kept until a checkpoint, so the troughs show what is in use. The metrics themselves take 2.
+    assert min(megabytes[-200:]) - min(megabytes[200:400]) < 10
+    assert max(megabytes[-200:]) - max(megabytes[:400]) < 30
 
 
 class Payload:

@@ -191,8 +191,8 @@ def test_solve_grades_the_rows_that_have_a_usable_answer(folder, cli, tmp_path):
 
 
 def test_the_stronger_model_is_loaded_only_for_hard_problems(folder, llama, monkeypatch):
-    loaded, load = [], policy._load_weights
-    monkeypatch.setattr(policy, "_load_weights", lambda model, *rest: loaded.append(model.name) or load(model, *rest))
+    loaded, load = [], policy.load_model
+    monkeypatch.setattr(policy, "load_model", lambda model, *rest: loaded.append(model.name) or load(model, *rest))
     model, settings = selfcast.Model(folder), {"escalate_to": llama, "escalate_below": 0.2, "max_new_tokens": 4}
     assert model.solve(SUM, votes=3, **settings)["votes"] == 3 and loaded == [str(folder)]
     assert model.solve(PROOF, votes=3)["votes"] == 1

@@ -1,5 +1,7 @@
 import gzip
 import json
+import shutil
+import signal
 from pathlib import Path
 from statistics import fmean
 
@@ -13,6 +15,7 @@ from selfcast import SelfcastError
 from selfcast.config.presets import METHODS
 from selfcast.learning.learner import Learner
 from selfcast.runs.folder import RunFolder
+from selfcast.sampling.embedded import EmbeddedSampler
 
 SHORT_FORECASTS = {"samples": 2, "max_notions": 1, "reasoning_tokens": 2}
 
@@ -145,12 +148,14 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_resumes(settings, 
 
 
 def test_a_users_files_in_final_outlast_a_repeat_and_an_extension(settings):
+    settings |= {"lora": {"rank": 2}}
     final = selfcast.train(settings, reward=coin).model
-    notes, fitted = final / "README.md", final / "forecaster.head"
+    notes, fitted = final / "adapter/README.md", final / "forecaster.head"
     notes.write_text("mine")
     fitted.write_text("mine")
     selfcast.train(settings, reward=coin)
     assert fitted.read_text() == "mine"
+    final.rename(final.with_name(".final.replaced"))  # as a kill can leave it
     selfcast.train(settings | {"steps": 3}, reward=coin)
     assert notes.read_text() == "mine"
 
@@ -176,6 +181,55 @@ def test_other_held_out_problems_or_a_changed_model_are_refused(settings, tmp_pa
     write_jsonl(held_out, [{"problem": "b", "answer": "1"}])
     with pytest.raises(SelfcastError, match="held-out problems have changed"):
         selfcast.train(settings)
+
+
+@pytest.mark.parametrize("manifest", ['{"format": "csv"}', '{"format": 1}', "[]", "mine"])
+def test_a_folder_with_someone_elses_manifest_is_not_touched(settings, tmp_path, manifest):
+    out = Path(settings["out"])
+    out.mkdir()
+    files = [out / name for name in ("run.json", "evaluation.json")]
+    for file in files:
+        file.write_text(manifest)
+    with pytest.raises(SelfcastError, match="not a run folder"):
+        selfcast.train(settings)
+    with pytest.raises(SelfcastError, match="not an evaluation folder"):
+        selfcast.evaluate(settings["model"], settings["data"], out, max_new_tokens=2)
+    assert {path: path.read_text() for path in out.iterdir()} == dict.fromkeys(files, manifest)
+
+
+def test_records_without_weights_are_not_given_up_for_another_run(settings):
+    result = selfcast.train(settings)
+    for folder in (result.model, result.folder / "checkpoints"):
+        shutil.rmtree(folder)
+    with pytest.raises(SelfcastError, match="holds another run"):
+        selfcast.train(settings | {"lr": 0.5})
+
+
+@pytest.mark.parametrize("changes", [{"lora": {"rank": 2}}, {"loss": {"kl": 0.1}}])
+def test_a_run_that_still_needs_its_starting_model_notices_another(settings, tmp_path, changes):
+    settings |= changes | {"model": make_model(tmp_path / "model")}
+    selfcast.train(settings)
+    make_model(tmp_path / "model", initializer_range=0.1)
+    with pytest.raises(SelfcastError, match="has changed since this run began"):
+        selfcast.train(settings | {"steps": 3})
+
+
+@pytest.mark.parametrize("stage", [(EmbeddedSampler, "generate"), (Learner, "_pass")])
+def test_running_out_of_memory_for_good_saves_the_step_before(settings, monkeypatch, stage):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(SelfcastError, match="out of memory"):
+        selfcast.train(settings | {"eval": {"every": 0}}, coin, lambda _: monkeypatch.setattr(*stage, exhausted))
+    assert Path(settings["out"], "checkpoints/step-000001").exists()
+
+
+def test_a_signal_after_the_last_step_still_stops_the_script(settings):
+    with pytest.raises(KeyboardInterrupt):
+        selfcast.train(
+            settings | {"steps": 1, "eval": {"every": 0}}, coin, lambda _: signal.raise_signal(signal.SIGTERM)
+        )
+    assert load_plain(Path(settings["out"], "final"))
 
 
 def test_a_folder_of_other_files_is_not_touched(settings, tmp_path):

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from selfcast.errors import SelfcastError as SelfcastError
     from selfcast.evaluation.api import evaluate as evaluate
     from selfcast.evaluation.api import regrade as regrade
-    from selfcast.evaluation.files import check_data as check_data
+    from selfcast.evaluation.data_check import check_data as check_data
     from selfcast.evaluation.results import compare as compare
     from selfcast.inference.fitting import fit_forecaster as fit_forecaster
     from selfcast.inference.model import Model as Model
@@ -33,7 +33,7 @@ _HOMES = {
     "Rubric": "tasks.grading.verdict",
     "SelfcastError": "errors",
     "Solution": "method.forecast_reward",
-    "check_data": "evaluation.files",
+    "check_data": "evaluation.data_check",
     "compare": "evaluation.results",
     "evaluate": "evaluation.api",
     "fit_forecaster": "inference.fitting",

@@ -156,7 +156,7 @@ def test_a_frozen_server_times_out_and_ctrl_c_does_not_wait_for_it(server, tmp_p
         sampler.sync()
         server.send(signal.SIGSTOP)
         try:
-            hasty = Client(SamplerConfig(url=server.url, timeout=0.3))
+            hasty = Client(SamplerConfig(url=server.url, timeout_seconds=0.3))
             with closing(hasty), pytest.raises(SelfcastError, match=r"no answer for 0\.3 s"):
                 hasty.call("/weight_info")
             threading.Timer(0.3, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()

@@ -134,7 +134,7 @@ def grade(
     from selfcast.cli.evaluation_display import show_verdicts
     from selfcast.config.loading import validate
     from selfcast.config.schema import RewardConfig
-    from selfcast.evaluation.files import grade_file
+    from selfcast.evaluation.grade_file import grade_file
     from selfcast.tasks.grading.verdict import Rubric
 
     known = validate(RewardConfig, {"grader": grader}).grader or ("math" if tolerance is None else "number")
@@ -158,7 +158,7 @@ def check(
     """Report the rows that training would leave out."""
     settings = as_settings(assignments, locals(), "as_json")
     from selfcast.cli.evaluation_display import check_text, show, shown_progress
-    from selfcast.evaluation.files import check_data
+    from selfcast.evaluation.data_check import check_data
 
     with shown_progress():
         result = check_data(**settings)

@@ -170,6 +170,6 @@ def _curation_text(result: Record) -> str:
         ),
     ]
     if result["unusable"]:
-        lines.append(f"{result['unusable']:,} could not be used; `selfcast forecast --data` lists all of them:")
+        lines.append(f"{result['unusable']:,} could not be used; the first are:")
         lines += ["  {source}: {error}".format_map(fault) for fault in result["first_unusable"][:10]]
     return "\n".join(lines + _unfamiliar_lines(result["unfamiliar"]))

@@ -1,5 +1,6 @@
 """Building a Config from a file and overrides, and writing one back."""
 
+import os
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -40,7 +41,7 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
 def _find(name: Path, folder: Path) -> Path:
     """A file in `folder`, or else the recipe of that name."""
     path = folder / name.expanduser()
-    if (path.exists() and not path.is_dir()) or name.suffix:
+    if name.suffix or (os.path.exists(path) and not path.is_dir()):  # noqa: PTH110 (it takes names that are too long)
         return path
     recipes = {str(file.relative_to(_RECIPES).with_suffix("")): file for file in sorted(_RECIPES.rglob("*.toml"))}
     if str(name) not in recipes:

@@ -20,7 +20,7 @@ class SamplerConfig(Section):
     """`vllm-server`: where weights are handed over; it must see the same path. Unset: in the run folder."""
     concurrency: PositiveInt = 256
     """`vllm-server`: samples that each rank has open at once."""
-    timeout: PositiveFloat = 600.0
+    timeout_seconds: PositiveFloat = 600.0
     """`vllm-server`: the run stops after this many seconds without an answer."""
     retries: NonNegativeInt = 3
     """`vllm-server`: how often a request is repeated after a lost connection, with pauses of 1, 2, 4, ... s."""

@@ -1,4 +1,4 @@
-"""Every setting of a training run, with its default and meaning."""
+"""The settings of a training run, with their defaults and meanings."""
 
 import re
 from collections.abc import Mapping
@@ -245,8 +245,8 @@ class ComputeConfig(Section):
     """Tokens in the sampler's key-value cache. Unset: what fits in memory."""
     reshard: bool | None = None
     """On several ranks, gather a layer only while it runs: less memory, more traffic. Unset: if the model is large."""
-    timeout_seconds: PositiveFloat = 1800.0
-    """How long a rank waits for a silent one before it stops the run."""
+    timeout_seconds: PositiveFloat = 3600.0
+    """How long a rank waits for another, which may be lost or still sampling, before it stops the run."""
 
 
 class Config(Section):
@@ -323,43 +323,3 @@ class Config(Section):
         if self.steering.enabled and (self.instant.enabled or not self.forecast.enabled):
             raise ValueError("steering needs forecast.enabled and not instant.enabled, as in method mapr-efficient")
         return self
-
-
-class EvaluationConfig(Section):
-    """The settings of `selfcast eval`."""
-
-    model: Location
-    """A hub name or a folder."""
-    data: Annotated[list[Location], Field(min_length=1)]
-    """Files, folders, hub data sets, benchmarks and suites. `NAME=PATH` puts a local copy in a benchmark's place."""
-    out: Location
-    """The evaluation's folder."""
-    samples: PositiveInt = 1
-    """Responses per problem."""
-    temperature: NonNegativeFloat = 0.6
-    """0 is greedy."""
-    top_p: Share = 1.0
-    """Nucleus sampling."""
-    max_new_tokens: PositiveInt = 16384
-    """The limit on a response, or less where the model's context ends sooner."""
-    limit: PositiveInt | None = None
-    """Take only the first so many problems of each data set."""
-    seed: NonNegativeInt = 0
-    """Fixes all sampling."""
-
-    dataset: DatasetConfig = DatasetConfig()
-    prompt: PromptConfig = PromptConfig()
-    reward: RewardConfig = RewardConfig()
-    sampler: SamplerConfig = SamplerConfig()
-    compute: ComputeConfig = ComputeConfig()
-
-
-class DataCheckConfig(Section):
-    """The settings of `selfcast data check`."""
-
-    data: Location
-    against: list[Location] = []
-    model: Location | None = None
-    dataset: DatasetConfig = DatasetConfig()
-    prompt: PromptConfig = PromptConfig()
-    reward: RewardConfig = RewardConfig()

@@ -2,6 +2,7 @@
 
 import os
 
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 RENDEZVOUS = "SELFCAST_RENDEZVOUS"  # where `--nproc` has its processes meet; torchrun uses MASTER_ADDR
 
 

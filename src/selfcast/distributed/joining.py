@@ -37,7 +37,11 @@ def joined(device: torch.device, timeout_seconds: float) -> Iterator[None]:
     except RuntimeError as error:
         if not (isinstance(error, dist.DistError) or "gloo" in str(error)):  # gloo has no exception of its own
             raise
-        cause = f"none answered in {timeout_seconds:g} s" if "Timed out" in str(error) else "it has stopped"
+        cause = (
+            f"none answered in {timeout_seconds:g} s (if it was only busy, raise compute.timeout_seconds)"
+            if "Timed out" in str(error)
+            else "it has stopped"
+        )
         raise SelfcastError(
             f"rank {process_index()} lost contact with another rank: {cause}. The same command resumes the run"
         ) from error

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import multiprocessing
 
-from selfcast.distributed.environment import RENDEZVOUS, process_count
+from selfcast.distributed.environment import LOOPBACK, RENDEZVOUS, process_count
 from selfcast.errors import SelfcastError
 from selfcast.interruption import Interrupted, handling_signals
 
@@ -52,8 +52,7 @@ def _run_rank(
 ) -> None:
     os.environ.update(RANK=str(index), LOCAL_RANK=str(index), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
     os.environ[RENDEZVOUS] = store
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(variable, "lo")
+    os.environ.update(LOOPBACK)
     torch.set_num_threads(threads)
     try:
         work()

@@ -6,15 +6,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from selfcast.config.evaluation import EvaluationConfig
 from selfcast.config.loading import validate
 from selfcast.config.presets import merge
-from selfcast.config.schema import EvaluationConfig
 from selfcast.distributed.environment import process_index
 from selfcast.errors import SelfcastError
 from selfcast.evaluation.results import means, summarise
 from selfcast.evaluation.sets import EvaluationSet, load_sets
 from selfcast.evaluation.voting import majority_score
 from selfcast.runs.evaluation_folder import EvaluationFolder
+from selfcast.runs.folder import model_location
 from selfcast.runs.records import Record, recorded_model
 from selfcast.tasks.problem import Problem
 from selfcast.tasks.rewards import Attempt, Judge, Judgement, make_judge
@@ -42,7 +43,7 @@ def evaluate(
         config = config.model_copy(update={"data": [*folder.config().data, *config.data]})
     judge, sets = make_judge(config.reward), load_sets(config)
     locations = [one.source.location for one in sets]
-    config = config.model_copy(update={"model": recorded_model(config.model), "data": locations})
+    config = config.model_copy(update={"model": recorded_model(model_location(config.model)), "data": locations})
     from selfcast.evaluation.responding import respond  # torch waits until the settings and the data have passed
 
     with ExitStack() as held:
@@ -57,7 +58,11 @@ def regrade(out: str | Path, on_progress: OnProgress = lambda *_: None, **settin
     if fixed := settings.keys() - {"reward", "dataset", "data", "limit"}:
         raise SelfcastError(f"{min(fixed)} cannot change without sampling again")
     folder = EvaluationFolder(Path(out).expanduser())
-    config = validate(EvaluationConfig, merge(folder.config().model_dump(), settings))
+    saved = folder.config().model_dump()
+    named = saved["reward"].pop("function")  # a folder may be anyone's, so the code that it names is not run
+    config = validate(EvaluationConfig, merge(saved, settings))
+    if named and not (config.reward.function or "grader" in settings.get("reward", {})):
+        raise SelfcastError(f"{out} was graded by a function: give --set reward.function={named} again, or a --grader")
     with folder.claimed():
         results = _conclude(config, load_sets(config), folder, make_judge(config.reward), on_progress, afresh=True)
         folder.save_settings(config)
@@ -75,10 +80,10 @@ def _conclude(
     summaries = {}
     for one in sets:
         verdicts = folder.verdicts(one.name)
-        wanted = [(key, *_graded_by(one.problems[index])) for key, index in one.index_of.items()]
+        wanted = [(key, *_graded_by(one.problems[index], config)) for key, index in one.index_of.items()]
         if afresh or sorted(wanted) != sorted((old["id"], old["gold"], old["grader"]) for old in verdicts):
             advance = _counter(f"grading {one.name}", one, on_progress)
-            verdicts = list(_grade(one, folder, judge, config.samples, advance))
+            verdicts = list(_grade(one, folder, judge, config, advance))
             if not verdicts:
                 raise SelfcastError(f"{folder.path} has no responses to {one.name}: run `selfcast eval` to sample them")
             folder.write_verdicts(one.name, verdicts)
@@ -92,24 +97,27 @@ def _conclude(
 
 
 def _grade(
-    one: EvaluationSet, folder: EvaluationFolder, judge: Judge, samples: int, advance: Callable[[int], None]
+    one: EvaluationSet, folder: EvaluationFolder, judge: Judge, config: EvaluationConfig, advance: Callable[[int], None]
 ) -> Iterator[Record]:
+    samples = config.samples
     records = (record for record in folder.responses(one.name) if record["id"] in one.index_of)
     while batch := list(islice(records, max(1, _GRADED_TOGETHER // samples))):
         problems = [one.problems[one.index_of[record["id"]]] for record in batch]
         attempts = [
-            Attempt(problem, response["text"], [], response["stop"] != "end")
+            Attempt(problem, response["text"], response["ids"], response["stop"] != "end")
             for problem, record in zip(problems, batch, strict=True)
             for response in record["responses"]
         ]
         judged = iter(judge(attempts))
         for problem, record in zip(problems, batch, strict=True):
-            yield _verdict(problem, record, list(islice(judged, samples)))
+            yield _verdict(problem, record, list(islice(judged, samples)), config)
         advance(len(batch))
 
 
-def _verdict(problem: Problem, record: Mapping[str, Any], judgements: Sequence[Judgement]) -> Record:
-    rubric, (gold, grader) = problem.rubric, _graded_by(problem)
+def _verdict(
+    problem: Problem, record: Mapping[str, Any], judgements: Sequence[Judgement], config: EvaluationConfig
+) -> Record:
+    rubric, (gold, grader) = problem.rubric, _graded_by(problem, config)
     return {
         "id": record["id"],
         "source": problem.source,
@@ -125,8 +133,8 @@ def _verdict(problem: Problem, record: Mapping[str, Any], judgements: Sequence[J
     }
 
 
-def _graded_by(problem: Problem) -> tuple[str, str]:
-    return problem.answer, problem.rubric.grader if problem.rubric else "function"
+def _graded_by(problem: Problem, config: EvaluationConfig) -> tuple[str, str]:
+    return problem.answer, problem.rubric.grader if problem.rubric else f"function {config.reward.function}"
 
 
 def _counter(activity: str, one: EvaluationSet, on_progress: OnProgress) -> Callable[[int], None]:

@@ -4,21 +4,22 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
 
-from selfcast.config.schema import EvaluationConfig
+from selfcast.config.evaluation import EvaluationConfig
 from selfcast.distributed import ranks
 from selfcast.distributed.joining import joined
 from selfcast.errors import SelfcastError
 from selfcast.evaluation.sets import EvaluationSet
 from selfcast.models.description import describe_model
 from selfcast.models.distribution import Distribution
+from selfcast.models.files import model_digest
 from selfcast.rollouts.frozen_model import FrozenModel
 from selfcast.runs.evaluation_folder import EvaluationFolder
 from selfcast.sampling.engines import open_sampler, require_engine
 from selfcast.sampling.protocol import Request, Sampler
 from selfcast.tasks.data.checks import report, without_overlong
 
-# Responses between saves: several batches' worth, as each save waits for the longest.
-_ROUND = {"cpu": 512, "cuda": 4096}
+# A rank's responses between saves: several batches' worth, as each save waits for the longest.
+_ROUND = {"cpu": 512, "cuda": 1024}
 
 
 def respond(
@@ -33,7 +34,7 @@ def respond(
     with joined(model.device, config.compute.timeout_seconds), ExitStack() as engine:
         ranks.gather(lambda: require_engine(config.sampler))
         ranks.lead(lambda: held.enter_context(folder.claimed()))
-        ranks.lead(lambda: folder.begin(config))
+        ranks.lead(lambda: folder.begin(config, model_digest(model.description)))
 
         @cache
         def sampler() -> Sampler:
@@ -66,7 +67,12 @@ class _Responder:
                     "source": problems[key].source,
                     "prompt": prompt,
                     "responses": [
-                        {"text": prompter.decode(sample.tokens), "tokens": len(sample.tokens), "stop": sample.stop}
+                        {
+                            "text": prompter.decode(sample.tokens),
+                            "tokens": len(sample.tokens),
+                            "stop": sample.stop,
+                            "ids": sample.tokens,
+                        }
                         for sample in samples
                     ],
                 }

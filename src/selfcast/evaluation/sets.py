@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
-from selfcast.config.schema import EvaluationConfig
+from selfcast.config.evaluation import EvaluationConfig
 from selfcast.tasks.data.checks import checked, report
 from selfcast.tasks.data.dataset import Dataset
 from selfcast.tasks.data.sources import Source, evaluation_sources
@@ -31,9 +31,10 @@ class EvaluationSet:
 
 def load_sets(config: EvaluationConfig) -> list[EvaluationSet]:
     sources = evaluation_sources(config.data)
+    dataset = config.dataset.model_copy(update={"eval_split": config.dataset.eval_split or config.dataset.split})
     sets = []
     for source, name in zip(sources, _distinct_names(sources), strict=True):
-        stream = source.problems("evaluation", config.dataset, config.reward, config.limit)
+        stream = source.problems("evaluation", dataset, config.reward, config.limit)
         problems = report(checked(islice(stream, config.limit)), name)
         require_graders(problems)
         sets.append(EvaluationSet(name, source, problems))

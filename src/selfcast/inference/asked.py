@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,9 @@ from selfcast.errors import SelfcastError
 from selfcast.runs.records import Record
 from selfcast.tasks.data.columns import plain_name
 from selfcast.tasks.data.files import Row
-from selfcast.tasks.data.layouts import Entry, to_entries
-from selfcast.tasks.data.sources import Purpose, Source
+from selfcast.tasks.data.finding import Purpose
+from selfcast.tasks.data.reading import Entry, to_entries
+from selfcast.tasks.data.sources import Source
 from selfcast.tasks.problem import Message, Problem
 
 Question = str | Sequence[Message] | Mapping[str, Any]  # text, chat messages, or a row
@@ -62,7 +62,7 @@ def as_trained(problem: Problem, grader: Grader | None) -> Problem:
         return problem
     if problem.answer and grader in ("choice", "code") and not re.fullmatch("[A-Z]", problem.answer):
         return problem  # its answer shows that it is of another kind
-    return replace(problem, rubric=replace(rubric, grader=grader))
+    return problem.graded_by(grader)
 
 
 def _own_id(row: Row) -> int | str | None:

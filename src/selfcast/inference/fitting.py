@@ -14,7 +14,7 @@ from selfcast.config.schema import InstantConfig
 from selfcast.errors import SelfcastError
 from selfcast.inference.asked import OnProgress, as_trained
 from selfcast.inference.forecasting import seed_of
-from selfcast.inference.locating import find_forecaster, forecaster_home, model_location
+from selfcast.inference.locating import find_forecaster, forecaster_home
 from selfcast.inference.output import require_writable
 from selfcast.method.advantages import has_signal
 from selfcast.method.forecast_reward import Solution
@@ -23,9 +23,11 @@ from selfcast.models.description import describe_model
 from selfcast.models.distribution import Distribution
 from selfcast.models.files import model_digest
 from selfcast.models.prompt_states import prompt_states
+from selfcast.rollouts import streams
 from selfcast.rollouts.conditions import conditions_of
 from selfcast.rollouts.frozen_model import FrozenModel
 from selfcast.rollouts.solutions import judge_solutions
+from selfcast.runs.folder import model_location
 from selfcast.runs.head_file import SavedForecaster, read_forecaster, write_forecaster
 from selfcast.runs.records import Record
 from selfcast.sampling.protocol import Request
@@ -36,7 +38,6 @@ from selfcast.tasks.problem import Problem
 from selfcast.tasks.rewards import Judge, RewardFunction, make_judge
 
 _ROUND = {"cpu": 128, "cuda": 2048}  # solutions between reports of progress
-_FIT_STREAM = 4
 
 
 def fit_forecaster(
@@ -141,7 +142,7 @@ def _observe(
 ) -> list[tuple[list[int], Observation]]:
     prompts = [model.prompter.solution_prompt(problem) for problem in problems]
     requests = [
-        Request(prompt, config.samples, conditions.max_new_tokens, seed_of(problem, config.seed, _FIT_STREAM))
+        Request(prompt, config.samples, conditions.max_new_tokens, seed_of(problem, config.seed, streams.FITTING))
         for problem, prompt in zip(problems, prompts, strict=True)
     ]
     sampled = model.sampler.generate(requests, Distribution.of(conditions.sampling))

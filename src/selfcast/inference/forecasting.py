@@ -14,6 +14,7 @@ from selfcast.method.forecast import PASS_RATE_SCALE
 from selfcast.method.instant import Head
 from selfcast.method.steering import advise
 from selfcast.models.prompt_states import prompt_states
+from selfcast.rollouts import streams
 from selfcast.rollouts.forecasts import Written, forecast_budget, write_forecasts
 from selfcast.rollouts.frozen_model import FrozenModel
 from selfcast.tasks.problem import Problem
@@ -22,7 +23,6 @@ _INTERVAL = 0.9
 _BUDGET_LOSS = 0.05  # the share of right solutions that pass the budget
 _BUDGET_FACTOR = 2  # of the forecast length, where too few right solutions were seen to know that
 _LONGEST_TOKEN = 256  # characters
-_FORECAST_STREAM = 2
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def written_predictions(
     problems: Sequence[Problem], model: FrozenModel, conditions: Conditions, config: AskConfig
 ) -> list[Prediction | None]:
     """None where no forecast has a pass rate."""
-    seeds = [seed_of(problem, config.seed, _FORECAST_STREAM) for problem in problems]
+    seeds = [seed_of(problem, config.seed, streams.FORECASTS) for problem in problems]
     written = write_forecasts(problems, seeds, conditions.as_config(), model.prompter, model.sampler)
     return [_pooled(one, config.group_size or conditions.samples, conditions.max_new_tokens) for one in written]
 

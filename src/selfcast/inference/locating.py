@@ -7,23 +7,8 @@ from urllib.parse import quote_plus
 
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from selfcast.errors import SelfcastError
 from selfcast.models.files import model_file
-from selfcast.runs.folder import RunFolder
 from selfcast.runs.head_file import FILE_NAME
-
-
-def model_location(name: str) -> str:
-    """A run's folder stands for its final model."""
-    path = Path(name).expanduser()
-    if not os.path.isdir(path):  # noqa: PTH112 (it takes names that are too long)
-        return name
-    final = RunFolder(path).final
-    if (path / "config.json").exists():
-        return str(path)
-    if not final.is_dir() and (path / "metrics.jsonl").exists():
-        raise SelfcastError(f"the run {name} has no final model yet: let its training finish")
-    return str(final if final.is_dir() else path)
 
 
 def forecaster_home(model: str, given: str | None) -> Path:

@@ -11,16 +11,17 @@ from selfcast.errors import SelfcastError
 from selfcast.inference.asked import Data, OnProgress, Question, as_trained, in_batches, read_entries
 from selfcast.inference.curating import Curation
 from selfcast.inference.forecasting import Prediction, checked_prompt, instant_predictions, written_predictions
-from selfcast.inference.locating import find_forecaster, how_to_fit, model_location
+from selfcast.inference.locating import find_forecaster, how_to_fit
 from selfcast.inference.routing import Worker, route_and_solve
 from selfcast.models.description import describe_model
 from selfcast.models.files import model_digest
 from selfcast.rollouts.frozen_model import FrozenModel
+from selfcast.runs.folder import model_location
 from selfcast.runs.head_file import read_forecaster
 from selfcast.runs.records import Record
 from selfcast.tasks.data.checks import why_ungradable
-from selfcast.tasks.data.layouts import Entry
-from selfcast.tasks.data.sources import Purpose
+from selfcast.tasks.data.finding import Purpose
+from selfcast.tasks.data.reading import Entry
 
 _BATCH = 256  # rows
 

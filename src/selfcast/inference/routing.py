@@ -1,18 +1,19 @@
 """What to spend on each problem, and on which model."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 from selfcast.config.inference import Conditions, SolveConfig
 from selfcast.config.schema import ComputeConfig, PromptConfig, RewardConfig
 from selfcast.inference.asked import as_trained
 from selfcast.inference.forecasting import Prediction
-from selfcast.inference.locating import find_forecaster, model_location
+from selfcast.inference.locating import find_forecaster
 from selfcast.inference.solving import Job, Solver
 from selfcast.models.description import describe_model
 from selfcast.models.distribution import Distribution
 from selfcast.rollouts.frozen_model import FrozenModel
+from selfcast.runs.folder import model_location
 from selfcast.runs.head_file import read_forecaster
 from selfcast.runs.records import Record
 from selfcast.tasks.problem import Problem
@@ -50,9 +51,7 @@ class Worker:
         limit = self.model.room_after(len(prompt), wanted)
         if hints and limit < wanted:
             return self.job(problem, config)
-        if config.grader and problem.rubric:
-            problem = replace(problem, rubric=replace(problem.rubric, grader=config.grader))
-        return Job(problem, prompt, limit, limit, hints=hints)
+        return Job(problem.graded_by(config.grader), prompt, limit, limit, hints=hints)
 
     def solve(self, jobs: Sequence[Job], config: SolveConfig) -> Iterator[Record]:
         solver = Solver(self.model, Distribution.of(self.conditions.sampling), config, make_judge(RewardConfig()))

@@ -8,6 +8,7 @@ from selfcast.config.inference import SolveConfig
 from selfcast.evaluation.voting import tally
 from selfcast.inference.forecasting import seed_of
 from selfcast.models.distribution import Distribution
+from selfcast.rollouts import streams
 from selfcast.rollouts.frozen_model import FrozenModel
 from selfcast.runs.records import Record
 from selfcast.sampling.protocol import Completion, Request
@@ -18,7 +19,6 @@ from selfcast.tasks.problem import Problem
 from selfcast.tasks.rewards import Attempt, Judge
 
 _GREEDY = Distribution(0)
-_SOLUTION_STREAM, _CONTINUATION_STREAM = 0, 3
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Solver:
 
     def _begin(self, jobs: Sequence[Job], distribution: Distribution, counts: Sequence[int]) -> None:
         requests = [
-            Request(job.prompt, count, job.budget, seed_of(job.problem, self._config.seed, _SOLUTION_STREAM))
+            Request(job.prompt, count, job.budget, seed_of(job.problem, self._config.seed, streams.SOLUTIONS))
             for job, count in zip(jobs, counts, strict=True)
         ]
         for job, solutions in zip(jobs, self._model.sampler.generate(requests, distribution), strict=True):
@@ -69,7 +69,7 @@ class Solver:
                 job.prompt + one.tokens,
                 1,
                 job.limit - len(one.tokens),
-                (*seed_of(job.problem, self._config.seed, _CONTINUATION_STREAM), at),
+                (*seed_of(job.problem, self._config.seed, streams.CONTINUATIONS), at),
             )
             for job, at, one in cut
         ]

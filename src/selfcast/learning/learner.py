@@ -48,8 +48,9 @@ class _Term:
 class Learner:
     """Every rank gets all examples, and learns from its share of their tokens."""
 
-    def __init__(self, policy: Policy, config: Config) -> None:
-        self.policy, self._config = policy, config
+    def __init__(self, policy: Policy, config: Config, reserved: float = 0) -> None:
+        """`reserved` bytes of what is free are what a pass needs beside its activations."""
+        self.policy, self._config, self._reserved = policy, config, reserved
         self._reference = policy.frozen_copy() if config.loss.kl else None
         self.optimizer = Optimizer(policy, config.optimizer)
         head = policy.model.get_output_embeddings()
@@ -93,7 +94,7 @@ class Learner:
         """Sum the gradient. A failed pass has added part of its own, so a retry starts from nothing."""
         policy, alone = self.policy, ranks.count() == 1
         while True:
-            limit, batch = self._token_limit or tokens_that_fit(policy), list[_Term]()
+            limit, batch = self._token_limit or tokens_that_fit(policy, self._reserved), list[_Term]()
             batches = self._batches(terms, limit)
             try:
                 with interruption.interruptible() if droppable and alone else nullcontext():

@@ -111,11 +111,11 @@ class MicroBatch:
             yield _Chunk(rows, self._allowed[rows], targets.to(self._device), choices, inverse.to(self._device))
 
 
-def tokens_that_fit(policy: Policy) -> int:
+def tokens_that_fit(policy: Policy, reserved: float) -> int:
     per_token = policy.geometry.activation_bytes(policy.dtype)
     if not policy.tuned:  # it recomputes nothing, and holds all logits
         per_token = 2 * per_token + 4 * policy.vocabulary * policy.dtype.itemsize
-    return max(1, working_memory(policy.device) // per_token)
+    return max(1, working_memory(policy.device, reserved) // per_token)
 
 
 def split_examples(examples: Sequence[Example], policy: Policy, token_limit: int) -> list[list[int]]:

@@ -53,6 +53,11 @@ class Outcome:
         total = sum(weight * part for weight, part in zip(weights, parts, strict=True)) / sum(weights)
         return ForecastReward(*parts, total)
 
+    def notion_score(self, notion: str) -> float:
+        """The share of right solutions that contain a normalised notion, minus that of wrong ones. Both must exist."""
+        right, wrong = (sum(notion in text for text in texts) / len(texts) for texts in self._right_and_wrong_texts)
+        return right - wrong
+
     def _difficulty(self, pass_rate: int | None) -> float:
         return 0.0 if pass_rate is None else 0.01 ** abs(self.pass_rate - pass_rate / PASS_RATE_SCALE)
 

@@ -1,5 +1,6 @@
 """Everything about a model but its weights: enough to render prompts and to refuse bad input early."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,7 +36,7 @@ class ModelDescription:
 
 def describe_model(name: str) -> ModelDescription:
     path = Path(name).expanduser()
-    if path.exists():
+    if os.path.exists(path):  # noqa: PTH110 (it takes names that are too long)
         name = str(path)
         if not (path / "config.json").is_file():
             hint = f"; this run's model is {path / 'final'}" if (path / "final").is_dir() else ""

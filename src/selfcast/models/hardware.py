@@ -3,6 +3,8 @@
 import ctypes
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -54,15 +56,15 @@ def trim_heap() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def working_memory(device: torch.device) -> int:
-    """Bytes for the sampler's cache or the learner's activations, which never exist together.
+def working_memory(device: torch.device, reserved: float = 0) -> int:
+    """Bytes for the sampler's cache or the learner's activations, which never exist together, beside `reserved` ones.
 
     On CPU it is fixed, so that a resumed run splits its work in the same way and rounds alike.
     """
     if device.type == "cpu":
         return CPU_WORKING_MEMORY
     torch.cuda.empty_cache()  # the cache is one block, which the other phase's leftover pieces cannot supply
-    return int(GPU_WORKING_SHARE * torch.cuda.mem_get_info(device)[0])
+    return int(GPU_WORKING_SHARE * (torch.cuda.mem_get_info(device)[0] - reserved))
 
 
 def device_memory(device: torch.device, processes: int) -> int:
@@ -77,6 +79,18 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
         words in str(error) for words in ("can't allocate memory", "std::bad_alloc")
     )
+
+
+@contextmanager
+def memory_explained() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise SelfcastError(
+            "out of memory. Lower compute.micro_batch_tokens or compute.cache_tokens, or see with --dry-run what fits"
+        ) from error
 
 
 def has_native_bf16(device: torch.device) -> bool:

@@ -54,3 +54,4 @@ class Adapters:
     def save(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
         state = {f"base_model.model.{name}": weight for name, weight in weights.items()}
         self._wrapper.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # an empty form, which would replace its owner's card

@@ -1,1 +1,1 @@
-"""The run folder: records and checkpoints."""
+"""What is stored: run folders, evaluation folders and forecasters."""

@@ -17,6 +17,8 @@ def atomically(target: Path) -> Iterator[Path]:
         with explained(f"cannot write {target}", Exception):
             target.parent.mkdir(parents=True, exist_ok=True)
             remove(partial)
+            if replaced.exists() and not target.exists():  # the last writer died between its two renames
+                replaced.rename(target)
             yield partial
             for path in (*partial.rglob("*"), partial):
                 _flush(path)

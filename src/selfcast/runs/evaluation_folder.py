@@ -3,17 +3,23 @@
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
-from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+from selfcast.config.evaluation import EvaluationConfig
 from selfcast.config.loading import flatten, validate
-from selfcast.config.schema import EvaluationConfig
 from selfcast.errors import SelfcastError, explained
 from selfcast.runs.atomic import write_text
-from selfcast.runs.records import Record, append_records, as_lines, claimed, differences, read_records
-
-FORMAT_VERSION = 1
+from selfcast.runs.records import (
+    FORMAT_VERSION,
+    Record,
+    append_records,
+    as_lines,
+    claimed,
+    differences,
+    read_manifest,
+    read_records,
+)
 
 
 def sampling_settings(config: EvaluationConfig, *ignored: str) -> dict[str, Any]:
@@ -27,7 +33,7 @@ class EvaluationFolder:
         self.path, self._manifest, self._results = path, path / "evaluation.json", path / "results.json"
 
     def claimed(self) -> AbstractContextManager[None]:
-        return claimed(self._manifest, "an evaluation")
+        return claimed(self._manifest, "an evaluation", "settings")
 
     @property
     def has_responses(self) -> bool:
@@ -36,9 +42,8 @@ class EvaluationFolder:
     def config(self) -> EvaluationConfig:
         return validate(EvaluationConfig, self._read_manifest()["settings"])
 
-    def begin(self, config: EvaluationConfig) -> None:
-        """Responses of another model, or sampled in another way, must not be mixed with these."""
-        weights = _weights_stamp(config.model)
+    def begin(self, config: EvaluationConfig, weights: str) -> None:
+        """Responses of other `weights` (a digest), or sampled in another way, must not be mixed with these."""
         if self.has_responses:
             changed = differences(sampling_settings(self.config()), sampling_settings(config))
             if changed or self._read_manifest()["weights"] != weights:
@@ -81,20 +86,4 @@ class EvaluationFolder:
         return self.path / kind / f"{name}.jsonl"
 
     def _read_manifest(self) -> Record:
-        with explained(f"{self.path} is not an evaluation's folder", OSError, ValueError, KeyError, TypeError):
-            manifest = json.loads(self._manifest.read_text(encoding="utf-8"))
-            if manifest["format"] > FORMAT_VERSION:
-                raise SelfcastError(f"{self.path} was written by a newer selfcast: upgrade to open it")
-            return manifest
-
-
-def _weights_stamp(model: str) -> str:
-    """Tells a retrained local model from the old one by a megabyte spread over each file of weights."""
-    digest = sha256()
-    for path in sorted(path for pattern in ("*.safetensors", "*.bin") for path in Path(model).glob(pattern)):
-        with explained(f"cannot read {path}", OSError), path.open("rb") as file:
-            size = path.stat().st_size
-            for part in range(64):
-                file.seek(part * size // 64)
-                digest.update(file.read(1 << 14))
-    return digest.hexdigest()
+        return read_manifest(self._manifest, "an evaluation", "settings")

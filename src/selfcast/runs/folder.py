@@ -1,6 +1,6 @@
 """The run folder: claiming it, and the records in it."""
 
-import json
+import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -9,12 +9,20 @@ from typing import Any
 
 from selfcast.config.loading import flatten, load_config, to_toml
 from selfcast.config.schema import Config
-from selfcast.errors import SelfcastError, explained
+from selfcast.errors import SelfcastError
 from selfcast.runs.atomic import atomically, write_text
-from selfcast.runs.records import append_records, as_lines, claimed, differences, read_records, recorded_model
+from selfcast.runs.records import (
+    FORMAT_VERSION,
+    append_records,
+    as_lines,
+    claimed,
+    differences,
+    read_manifest,
+    read_records,
+    recorded_model,
+)
 from selfcast.runs.rollouts import Rollouts
 
-FORMAT_VERSION = 1
 Metrics = dict[str, Any]
 _STAMP = "selfcast.json"
 # The data may move: its content is checked instead.
@@ -40,15 +48,17 @@ class RunFolder:
         self._rollouts_share = 1.0
 
     def claimed(self) -> AbstractContextManager[None]:
-        return claimed(self._manifest, "a run")
+        return claimed(self._manifest, "a run", "problems")
 
     def check_resumable(self, config: Config, fingerprints: Mapping[str, str]) -> None:
-        """Refuse to continue a run as something else. One that has saved no weights starts afresh anyway."""
-        if not any(self.checkpoints.glob("step-*")) and not self.final.exists():
+        """Refuse to continue a run as something else. One that has not made a step has nothing to lose."""
+        trained = any(self.checkpoints.glob("step-*")) or self.final.exists()
+        if not (trained or any(metrics["step"] for metrics in read_records(self._metrics))):
             return
         before, saved = self.read_settings()
         changed = differences(_fixed_settings(before), _fixed_settings(config)) or [
             f"the {split} problems have changed"
+            + (" with eval.every" if bool(before.eval.every) != bool(config.eval.every) else "")
             for split, fingerprint in fingerprints.items()
             if saved.get(split, fingerprint) != fingerprint
         ]
@@ -84,21 +94,33 @@ class RunFolder:
         with atomically(self.final) as partial:
             yield partial
             (partial / _STAMP).write_text(as_lines([{"step": step}]), encoding="utf-8")
-            for path in self.final.glob("*"):  # what its owner has added, such as a model card
-                if not (partial / path.name).exists():
-                    (shutil.copytree if path.is_dir() else shutil.copy2)(path, partial / path.name)
+            if self.final.exists():  # with what its owner has added, such as a model card
+                shutil.copytree(self.final, partial, copy_function=_copy_if_absent, dirs_exist_ok=True)
 
     def read_settings(self) -> tuple[Config, dict[str, str]]:
         """What `begin` was given: the config, and the fingerprints of the problems."""
         if not self._manifest.is_file():
             raise SelfcastError(f"{self.path} is not a run folder: it has no {self._manifest.name}")
-        with explained(f"cannot read {self._manifest}", OSError, ValueError, KeyError, TypeError):
-            manifest = json.loads(self._manifest.read_bytes())
-            if manifest["format"] > FORMAT_VERSION:
-                raise SelfcastError(
-                    f"{self.path} was written by a newer selfcast: upgrade to resume it or report on it"
-                )
-            return load_config(self._config), dict(manifest["problems"])
+        problems = read_manifest(self._manifest, "a run", "problems")["problems"]
+        return load_config(self._config), problems
+
+
+def model_location(name: str) -> str:
+    """A run's folder stands for its final model."""
+    path = Path(name).expanduser()
+    if not os.path.isdir(path):  # noqa: PTH112 (it takes names that are too long)
+        return name
+    final = RunFolder(path).final
+    if (path / "config.json").exists():
+        return str(path)
+    if not final.is_dir() and (path / "metrics.jsonl").exists():
+        raise SelfcastError(f"the run {name} has no final model yet: let its training finish")
+    return str(final if final.is_dir() else path)
+
+
+def _copy_if_absent(source: str, target: str) -> None:
+    if not Path(target).exists():
+        shutil.copy2(source, target)
 
 
 def _fixed_settings(config: Config) -> dict[str, Any]:

@@ -13,8 +13,8 @@ from selfcast.config.inference import Conditions
 from selfcast.errors import SelfcastError, explained
 from selfcast.method.instant import Head
 from selfcast.runs.atomic import atomically
+from selfcast.runs.records import FORMAT_VERSION, require_known_format
 
-FORMAT_VERSION = 1
 FILE_NAME = "forecaster.head"  # safetensors; but vLLM would load a *.safetensors file as the model's weights
 
 
@@ -44,8 +44,7 @@ def read_forecaster(path: Path) -> SavedForecaster:
         if "selfcast" not in (file.metadata() or {}):
             raise SelfcastError(f"{path} does not say which prompts and model it is for")
         fields, names = dict(json.loads(file.metadata()["selfcast"])), file.keys()
-        if fields["format"] > FORMAT_VERSION:
-            raise SelfcastError(f"{path} was written by a newer selfcast: upgrade to use it")
+        require_known_format(fields["format"], path)
         arrays = {name: file.get_tensor(name) for name in names}
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise ValueError("some of its numbers are not finite")

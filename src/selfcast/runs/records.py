@@ -11,16 +11,19 @@ from filelock import FileLock, Timeout
 
 from selfcast.errors import SelfcastError, explained
 
+FORMAT_VERSION = 1  # of run folders, evaluation folders and forecasters
 Record = dict[str, Any]
 
 
 @contextmanager
-def claimed(manifest: Path, kind: str) -> Iterator[None]:
-    """Hold the manifest's folder against other processes. It must be new, empty or have the manifest."""
+def claimed(manifest: Path, kind: str, key: str) -> Iterator[None]:
+    """Hold the manifest's folder against other processes. It must be new, empty or have our manifest, with `key`."""
     folder = manifest.parent
     with explained(f"cannot use {folder} as {kind} folder", OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        if not manifest.exists() and any(not file.name.startswith(".") for file in folder.iterdir()):
+        if manifest.exists():
+            read_manifest(manifest, kind, key)
+        elif any(not file.name.startswith(".") for file in folder.iterdir()):
             raise SelfcastError(f"{folder} holds other files and is not {kind} folder: choose another --out")
         try:
             lock = FileLock(folder / ".lock").acquire(blocking=False)
@@ -28,6 +31,21 @@ def claimed(manifest: Path, kind: str) -> Iterator[None]:
             raise SelfcastError(f"another process is working in {folder}") from None
     with lock:
         yield
+
+
+def read_manifest(path: Path, kind: str, key: str) -> Record:
+    foreign = explained(
+        f"{path.parent} is not {kind} folder, by its {path.name}", OSError, ValueError, KeyError, TypeError
+    )
+    with foreign:
+        manifest = json.loads(path.read_bytes())
+        require_known_format(manifest["format"], path.parent)
+        return {**manifest, key: dict(manifest[key])}
+
+
+def require_known_format(version: int, path: Path) -> None:
+    if version > FORMAT_VERSION:
+        raise SelfcastError(f"{path} was written by a newer selfcast: upgrade to open it")
 
 
 def as_lines(records: Iterable[Mapping[str, Any]]) -> str:
@@ -51,7 +69,7 @@ def append_records(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
 def recorded_model(name: str) -> str:
     """The same for a model from any working directory."""
     path = Path(name).expanduser()
-    return str(path.resolve()) if path.exists() else name
+    return str(path.resolve()) if os.path.exists(path) else name  # noqa: PTH110 (it takes names that are too long)
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

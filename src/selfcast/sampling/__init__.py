@@ -1,1 +1,1 @@
-"""The Sampler protocol and the embedded sampler."""
+"""The Sampler protocol, the embedded sampler and vLLM."""

@@ -5,8 +5,9 @@ from contextlib import closing, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
+from selfcast.config.evaluation import EvaluationConfig
 from selfcast.config.sampler import SamplerConfig
-from selfcast.config.schema import Config, EvaluationConfig
+from selfcast.config.schema import Config
 from selfcast.errors import SelfcastError
 from selfcast.models.policy import Policy
 from selfcast.sampling.embedded import EmbeddedSampler

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from selfcast.distributed import ranks
 from selfcast.interruption import interruptible
 from selfcast.models.distribution import Distribution
+from selfcast.models.hardware import memory_explained
 from selfcast.sampling.protocol import Completion, Request, Sampler
 
 
@@ -22,7 +23,7 @@ class SpreadSampler:
 
     def generate(self, requests: Sequence[Request], distribution: Distribution) -> list[list[Completion]]:
         def generate_own(share: list[Request]) -> list[list[Completion]]:
-            with interruptible():
+            with interruptible(), memory_explained():
                 return self._own.generate(share, distribution)
 
         if not requests:

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from selfcast.config.schema import Grader
 from selfcast.tasks.grading.verdict import Rubric
 
 Message = dict[str, str]
@@ -23,6 +24,10 @@ class Problem:
     @property
     def whole_text(self) -> str:
         return "\n".join([*(message["content"] for message in self.history or ()), self.text])
+
+    def graded_by(self, grader: Grader | None) -> "Problem":
+        """With another grader, if one is given and the problem is not a reward function's."""
+        return replace(self, rubric=replace(self.rubric, grader=grader)) if self.rubric and grader else self
 
     @property
     def key(self) -> str:

@@ -6,16 +6,15 @@ from math import ceil
 from selfcast.method.cloning import Expert, ScoredForecast, expert_text
 from selfcast.method.forecast_reward import Outcome, Weights
 from selfcast.method.steering import Advice, advise
+from selfcast.rollouts import streams
 from selfcast.rollouts.forecasts import forecast_budget, write_forecasts
 from selfcast.sampling.protocol import Sampler
 from selfcast.tasks.prompts import forecast_opening
 from selfcast.training.groups import Forecasts, Group
 from selfcast.training.setup import Setup
 
-_FORECAST_STREAM = 2
 
-
-class Forecaster:
+class ForecastWriter:
     def __init__(self, setup: Setup, sampler: Sampler) -> None:
         self._config, self._prompter, self._sampler = setup.config, setup.prompter, sampler
 
@@ -59,7 +58,7 @@ class Forecaster:
                     yield Expert(step, forecasts.prompt + context, cloned)
 
     def _write(self, groups: Sequence[Group]) -> None:
-        seeds = [(self._config.seed, _FORECAST_STREAM, group.place) for group in groups]
+        seeds = [(self._config.seed, streams.FORECASTS, group.place) for group in groups]
         problems = [group.problem for group in groups]
         written = write_forecasts(problems, seeds, self._config, self._prompter, self._sampler)
         for group, (prompt, completions, texts, parsed) in zip(groups, written, strict=True):

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 
 from selfcast.distributed import ranks
@@ -12,13 +12,14 @@ from selfcast.interruption import Interrupted
 from selfcast.learning.examples import Example
 from selfcast.learning.learner import Learner
 from selfcast.method.cloning import refill
+from selfcast.models.hardware import memory_explained
 from selfcast.reporting.diagnosis import diagnose
 from selfcast.runs.checkpoints import save_checkpoint
 from selfcast.runs.folder import Metrics, RunFolder
 from selfcast.sampling.protocol import Sampler
 from selfcast.tasks.rewards import Judge
 from selfcast.training.choosing import Chooser
-from selfcast.training.forecasting import Forecaster
+from selfcast.training.forecasting import ForecastWriter
 from selfcast.training.groups import Group
 from selfcast.training.metrics import (
     advice_metrics,
@@ -48,7 +49,7 @@ class Trainer:
         progress: Progress,
     ) -> None:
         self.config, self.learner, self.folder, self.progress = setup.config, learner, folder, progress
-        self.chooser, self.solver, self.forecaster = chooser, Solver(setup, sampler, judge), Forecaster(setup, sampler)
+        self.chooser, self.solver, self.writer = chooser, Solver(setup, sampler, judge), ForecastWriter(setup, sampler)
         self._sampler, self._evaluates = sampler, bool(setup.splits.held_out)
         self._reported: set[str] = set()
         self._saved_step = progress.step
@@ -90,7 +91,7 @@ class Trainer:
             groups = self._solve_batch()
             batch = [group for group in groups if group.kept]
             if config.forecast.enabled:
-                self.forecaster.check(batch, progress.step)
+                self.writer.check(batch, progress.step)
             self._sampler.release()
 
             sampled = [samples for group in batch for samples in group.samples]
@@ -115,7 +116,7 @@ class Trainer:
         for _ in range(config.dynamic_sampling.max_rounds):
             new = self.chooser.next_groups()
             if config.steering.enabled and self.progress.step > config.steering.after_step:
-                self.forecaster.steer(new)
+                self.writer.steer(new)
             self.solver.solve(new)
             groups += new
             if not config.dynamic_sampling.enabled:
@@ -130,7 +131,7 @@ class Trainer:
     def _clone(self, batch: Sequence[Group], lr: float) -> tuple[int, int]:
         """Returns how many experts were trained on, and how many of those updates were skipped."""
         settings, progress = self.config.cloning, self.progress
-        new = self.forecaster.experts(batch, progress.step)
+        new = self.writer.experts(batch, progress.step)
         experts, progress.experts = refill(progress.experts, new, progress.step, settings.buffer, settings.max_age)
         if not experts:
             return 0, 0
@@ -142,7 +143,9 @@ class Trainer:
         """For work that changes only counters until it updates the weights: what came before it can still be saved."""
         before, version = self.progress.model_copy(), self.learner.policy.version
         try:
-            yield
+            # One rank of several cannot save alone, and the others do not hear of an error in its passes.
+            with memory_explained() if ranks.count() == 1 else nullcontext():
+                yield
         except (Interrupted, SelfcastError):
             if self.learner.policy.version == version and before.step > self._saved_step:
                 log.info(f"Stopping. Saving step {before.step} first.")

@@ -58,7 +58,7 @@ class Sizes:
 
 
 @dataclass(frozen=True)
-class Estimate:
+class MemoryNeed:
     """In bytes."""
 
     lasting: float  # the runtime, weights, gradients and AdamW's moments
@@ -75,10 +75,17 @@ def reshards(config: Config, sizes: Sizes, machine: Machine) -> bool:
     return machine.dtype.itemsize * sizes.total + 4 * sizes.trained > machine.capacity / 4
 
 
-def estimate(config: Config, sizes: Sizes, machine: Machine, prompt: int, longest_prompt: int) -> Estimate:
+def beside_activations(config: Config, sizes: Sizes, machine: Machine) -> float:
+    """The bytes that come and go with a pass: gathered weights, their gradients, and a chunk of logits."""
+    logits = CHUNK_LOGITS[machine.kind] * (machine.dtype.itemsize + 4 * (machine.kind == "cuda"))
+    return _weights(config, sizes, machine)[2] + logits
+
+
+def estimate(config: Config, sizes: Sizes, machine: Machine, prompt: int, longest_prompt: int) -> MemoryNeed:
     """For responses that run to their limit. Prompt lengths are in tokens."""
     geometry, dtype, compute = sizes.geometry, machine.dtype, config.compute
-    lasting, for_sampling, for_learning = _weights(config, sizes, machine)
+    lasting, for_sampling, _ = _weights(config, sizes, machine)
+    for_learning = beside_activations(config, sizes, machine)
     longest, per_token = longest_prompt + config.max_new_tokens, geometry.activation_bytes(dtype)
     group = prompt + config.samples * config.max_new_tokens
     step = group * -(-config.problems_per_step // machine.ranks)
@@ -98,13 +105,11 @@ def estimate(config: Config, sizes: Sizes, machine: Machine, prompt: int, longes
     least_activations = longest * (geometry.layers * geometry.width * dtype.itemsize + 2 * per_token / geometry.layers)
     usual = min(step, max(BEST_SIZE[machine.kind] * 5 / 4, longest))
     activations = per_token * min(usual, compute.micro_batch_tokens or room(for_learning) / per_token)
-    vocabulary = sizes.output_layer / geometry.width
-    for_learning += min(CHUNK_LOGITS[machine.kind], step * vocabulary) * (dtype.itemsize + 4 * (machine.kind == "cuda"))
     sampling, learning = for_sampling + max(cache, least_cache), for_learning + max(activations, least_activations)
     # The two never exist together, but on CPU freed memory is kept, and one's blocks seldom fit the other's.
     both = sum if machine.kind == "cpu" else max
     least = both([for_sampling + least_cache, for_learning + least_activations])
-    return Estimate(lasting, sampling, learning, lasting + both([sampling, learning]), lasting + least)
+    return MemoryNeed(lasting, sampling, learning, lasting + both([sampling, learning]), lasting + least)
 
 
 def _weights(config: Config, sizes: Sizes, machine: Machine) -> tuple[float, float, float]:

@@ -10,7 +10,7 @@ from selfcast.config.loading import load_config
 from selfcast.config.presets import Settings
 from selfcast.config.schema import Config
 from selfcast.distributed.environment import local_count, process_count
-from selfcast.training.memory import Estimate, Machine, Sizes, estimate
+from selfcast.training.memory import Machine, MemoryNeed, Sizes, estimate
 from selfcast.training.setup import Setup
 
 _SAMPLED_PROMPTS = 256
@@ -36,7 +36,7 @@ def memory_report(setup: Setup, processes: int, gpu_gigabytes: float | None) -> 
     lengths = [len(setup.prompter.solution_prompt(problems[index])) for index in sample]
     sizes = Sizes.of(setup.model, config.lora)
 
-    def needs(config: Config, machine: Machine) -> Estimate:
+    def needs(config: Config, machine: Machine) -> MemoryNeed:
         own = sizes if config.lora == setup.config.lora else Sizes.of(setup.model, config.lora)
         return estimate(config, own, machine, round(fmean(lengths)), max(lengths))
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean, median
 
 from selfcast.method.forecast import PASS_RATE_SCALE
-from selfcast.method.notions import Searchable, is_filler, normalise
+from selfcast.method.notions import is_filler, normalise
 from selfcast.method.steering import audit
 from selfcast.runs.folder import Metrics
 from selfcast.training.groups import Forecasts, Group
@@ -53,16 +53,9 @@ def forecast_metrics(groups: Sequence[Group]) -> Metrics:
 
 
 def _notion_scores(forecasts: Forecasts) -> Iterator[float]:
-    """For each notion named, the share of right solutions that contain it minus the share of wrong ones."""
     named = {normalise(notion) for one in forecasts.scored for notion in one.forecast.notions or ()}
-    notions = sorted(notion for notion in named if not is_filler(notion))
-    if notions and forecasts.outcome and 0 < forecasts.outcome.pass_rate < 1:
-        right, wrong = (
-            [Searchable(solution.text) for solution in forecasts.outcome.solutions if solution.correct == verdict]
-            for verdict in (True, False)
-        )
-        for notion in notions:
-            yield fmean(notion in text for text in right) - fmean(notion in text for text in wrong)
+    if forecasts.outcome and 0 < forecasts.outcome.pass_rate < 1:
+        yield from (forecasts.outcome.notion_score(notion) for notion in sorted(named) if not is_filler(notion))
 
 
 def instant_metrics(groups: Sequence[Group]) -> Metrics:

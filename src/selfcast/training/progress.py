@@ -31,6 +31,7 @@ class Progress(BaseModel):
     gate: Tally = Field(default_factory=Tally)
     cutoff: Tally = Field(default_factory=Tally)
     memory: Memory = Field(default_factory=Memory)
+    base_digest: str | None = None  # of the starting model, where training goes on needing it
     unrecorded: dict[str, Any] | None = None  # the metrics of this step, while it waits for its evaluation
 
     def next_indices(self, size: int, count: int, seed: int) -> dict[int, int]:

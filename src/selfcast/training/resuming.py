@@ -6,6 +6,7 @@ from pathlib import Path
 from selfcast.config.loading import flatten
 from selfcast.distributed import ranks
 from selfcast.errors import SelfcastError
+from selfcast.models.files import model_digest
 from selfcast.runs.checkpoints import load_checkpoint, newest_checkpoint, require_shared
 from selfcast.runs.folder import RunFolder
 from selfcast.runs.records import differences
@@ -24,7 +25,10 @@ def claim_run(setup: Setup, folder: RunFolder, held: ExitStack) -> tuple[Path | 
         raise SelfcastError(
             f"{folder.path} holds a trained model but no checkpoint to resume from: choose another --out"
         )
-    progress = Progress.restore(load_checkpoint(checkpoint)) if checkpoint else Progress()
+    base = ranks.lead(lambda: model_digest(setup.model)) if setup.config.lora.rank or setup.config.loss.kl else None
+    progress = Progress.restore(load_checkpoint(checkpoint)) if checkpoint else Progress(base_digest=base)
+    if progress.base_digest != base:
+        raise SelfcastError(f"{setup.model.name} has changed since this run began, and LoRA or KL needs it as it was")
     if progress.step > setup.config.steps:
         raise SelfcastError(f"{folder.path} is at step {progress.step} already: raise --steps or choose another --out")
     return checkpoint, progress

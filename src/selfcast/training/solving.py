@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 from selfcast.method.advantages import overlong_penalty
 from selfcast.models.distribution import Distribution
+from selfcast.rollouts import streams
 from selfcast.rollouts.solutions import judge_solutions
 from selfcast.sampling.protocol import Request, Sampler
 from selfcast.tasks.rewards import Judge
 from selfcast.training.groups import Group
 from selfcast.training.setup import Setup
-
-_TRAINING_STREAM, _EVALUATION_STREAM = 0, 1
 
 
 class Solver:
@@ -22,11 +21,11 @@ class Solver:
     def solve(self, groups: Sequence[Group]) -> None:
         """Give each group its solutions, within the advice that it follows."""
         groups = [group for group in groups if not group.gated]
-        self._solve(groups, self._config.samples, Distribution.of(self._config.sampling), _TRAINING_STREAM)
+        self._solve(groups, self._config.samples, Distribution.of(self._config.sampling), streams.SOLUTIONS)
 
     def held_out(self) -> list[Group]:
         groups, settings = [Group(*numbered) for numbered in enumerate(self._held_out)], self._config.eval
-        self._solve(groups, settings.samples, Distribution(settings.temperature), _EVALUATION_STREAM)
+        self._solve(groups, settings.samples, Distribution(settings.temperature), streams.EVALUATION)
         return groups
 
     def _solve(self, groups: Sequence[Group], samples: int, distribution: Distribution, stream: int) -> None:

@@ -67,7 +67,7 @@ class Client:
         )
 
     async def _call_each(self, path: str, bodies: Sequence[Any], read: Callable[[Any], Result]) -> list[Result]:
-        slots, patience = asyncio.Semaphore(self._config.concurrency), self._config.timeout
+        slots, patience = asyncio.Semaphore(self._config.concurrency), self._config.timeout_seconds
 
         async def one(body: Any) -> Result:
             async with slots:
@@ -83,7 +83,7 @@ class Client:
             raise failures.exceptions[0] from None
         except TimeoutError:
             raise SelfcastError(
-                f"{self.name} gave no answer for {patience:g} s: restart it or raise sampler.timeout, {RESUME}"
+                f"{self.name} gave no answer for {patience:g} s: restart it or raise sampler.timeout_seconds, {RESUME}"
             ) from None
         return [task.result() for task in tasks]
 

@@ -2,7 +2,7 @@
 
 import logging
 import os
-import socket
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from selfcast.config.sampler import SamplerConfig
 from selfcast.distributed import ranks
+from selfcast.distributed.environment import LOOPBACK
 from selfcast.errors import SelfcastError, explained
 from selfcast.models.policy import Policy
 from selfcast.sampling.vllm.sampler import Job, Output
@@ -47,14 +48,8 @@ class LocalEngine:
     def load(self, changed: bool) -> None:
         if not (changed or self._asleep):
             return
-        if self._asleep:
-            with explained("vLLM cannot get its memory back (lower sampler.memory_share)", RuntimeError):
-                self._wake()
-        untied = not getattr(self._llm.model_config.hf_config, "tie_word_embeddings", False)
-        with explained("vLLM cannot take this model's weights", ValueError, KeyError), _all_weights_required():
-            self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights_for(self._policy, untied)})
-        if not self._llm.reset_prefix_cache(reset_running_requests=True):
-            raise SelfcastError("vLLM did not drop the keys and values of the old weights")
+        ranks.gather(self._wake_if_asleep)  # so that all ranks stop if one has to
+        ranks.gather(self._reload)
 
     def release(self) -> None:
         if not self._asleep:
@@ -63,15 +58,27 @@ class LocalEngine:
 
     def close(self) -> None:
         """Stops the worker alone: the engine's own shutdown would destroy the process group, which the ranks need."""
-        if self._asleep:
-            with suppress(RuntimeError):  # must not hide the error that ends the run
-                self._wake()  # so that no memory is unmapped twice
+        with suppress(SelfcastError):  # must not hide the error that ends the run
+            self._wake_if_asleep()  # so that no memory is unmapped twice
         self._llm.collective_rpc("shutdown")
 
-    def _wake(self) -> None:
-        torch.cuda.empty_cache()  # vLLM maps its memory itself, and cannot use what PyTorch keeps
-        self._llm.wake_up()
-        self._asleep = False
+    def _reload(self) -> None:
+        untied = not getattr(self._llm.model_config.hf_config, "tie_word_embeddings", False)
+        weights = weights_for(self._policy, untied)
+        try:
+            with explained("vLLM cannot take this model's weights", ValueError, KeyError), _all_weights_required():
+                self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        finally:
+            deque(weights, maxlen=0)  # the ranks gather each weight together
+        if not self._llm.reset_prefix_cache(reset_running_requests=True):
+            raise SelfcastError("vLLM did not drop the keys and values of the old weights")
+
+    def _wake_if_asleep(self) -> None:
+        if self._asleep:
+            torch.cuda.empty_cache()  # vLLM maps its memory itself, and cannot use what PyTorch keeps
+            with explained("vLLM cannot get its memory back (lower sampler.memory_share)", RuntimeError):
+                self._llm.wake_up()
+            self._asleep = False
 
 
 @contextmanager
@@ -93,8 +100,7 @@ def local_engine(
     with ExitStack() as stack:
         with _process_settings_kept():
             if not dist.is_initialized():
-                loopback = socket.if_indextoname(1)
-                os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+                os.environ.update(LOOPBACK)
                 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
                 stack.callback(parallel_state.destroy_distributed_environment)
             stack.callback(parallel_state.destroy_model_parallel)

@@ -1,30 +1,25 @@
 """What `--data` may name: a file, a folder, a hub data set, a benchmark, or `arithmetic`."""
 
-import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Self
 
 from selfcast.config.schema import DatasetConfig, RewardConfig
-from selfcast.errors import SelfcastError, explained
+from selfcast.errors import SelfcastError
 from selfcast.tasks.data import arithmetic
 from selfcast.tasks.data.benchmarks import BENCHMARKS, SUITES, Hub, benchmark_name
 from selfcast.tasks.data.columns import ANSWER_NAMES, PROBLEM_NAMES, is_among, plain_name
 from selfcast.tasks.data.files import SUFFIXES, Row, file_kind, read_rows
-from selfcast.tasks.data.layouts import Entry, to_entries, to_problems
+from selfcast.tasks.data.finding import SPLITS, Purpose, download, files_of, hub_rows
+from selfcast.tasks.data.reading import Entry, to_entries, to_problems
 from selfcast.tasks.problem import Problem
 
-log = logging.getLogger(__name__)
-
-Purpose = Literal["training", "evaluation"]
-_SPLITS = {"training": ("train",), "evaluation": ("test", "validation", "valid", "val", "dev", "eval")}
 _GENERATED_PROBLEMS = 500
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
 @dataclass(frozen=True)
@@ -74,7 +69,7 @@ class Source:
                     raise SelfcastError(
                         f"{problem.source} cannot be graded as {grader}: code, and only code, has tests"
                     )
-                problem = replace(problem, rubric=replace(problem.rubric, grader=grader))
+                problem = problem.graded_by(grader)
             yield problem
 
     def entries(self, purpose: Purpose, config: DatasetConfig) -> Iterator[Entry]:
@@ -85,11 +80,11 @@ class Source:
         benchmark = BENCHMARKS[self.benchmark] if self.benchmark else None
         for rows in self._included(purpose, config):
             for entry in to_entries(rows, config, benchmark.layout if benchmark else None):
-                if benchmark and benchmark.grader and (problem := entry.problem) and problem.rubric:
-                    entry = entry._replace(
-                        problem=replace(problem, rubric=replace(problem.rubric, grader=benchmark.grader))
-                    )
-                yield entry
+                yield (
+                    entry._replace(problem=entry.problem.graded_by(benchmark.grader))
+                    if benchmark and entry.problem
+                    else entry
+                )
 
     def rows(self, purpose: Purpose, config: DatasetConfig) -> Iterator[Row]:
         """Those of `entries`, without the work of finding their problems."""
@@ -99,7 +94,7 @@ class Source:
 
     def files(self, purpose: Purpose, config: DatasetConfig) -> list[Path]:
         if self.path and self.path.is_dir():
-            return _files_of(self.path, purpose, _split(purpose, config))
+            return files_of(self.path, purpose, _split(purpose, config))
         return [self.path] if self.path else []
 
     def _as_stored(
@@ -133,14 +128,14 @@ class Source:
         elif self.path:
             yield read_rows(self.path, is_known)
         elif self.hub:
-            yield _hub_rows(Hub(self.hub, _split(purpose, config), config.subset), purpose)
+            yield hub_rows(Hub(self.hub, _split(purpose, config), config.subset), purpose)
         elif self.benchmark:
             remedy = f" (a local copy can stand in: --data {self.name}=PATH)"
             for origin in BENCHMARKS[self.benchmark].origins:
                 if isinstance(origin, Hub):
-                    yield _hub_rows(origin, purpose, remedy)
+                    yield hub_rows(origin, purpose, remedy)
                 else:
-                    yield read_rows(_download(origin, remedy), is_known, f"{self.name}.json")
+                    yield read_rows(download(origin, remedy), is_known, f"{self.name}.json")
 
 
 def evaluation_sources(locations: Sequence[str]) -> list[Source]:
@@ -160,62 +155,9 @@ def evaluation_sources(locations: Sequence[str]) -> list[Source]:
 def _short_name(path: Path) -> str:
     """A file such as test.jsonl is told from others by its folder."""
     stem = path.name.removesuffix(".gz").removesuffix(file_kind(path))
-    is_split = re.split(r"[\W_]", stem.lower())[0] in (*_SPLITS["training"], *_SPLITS["evaluation"])
+    is_split = re.split(r"[\W_]", stem.lower())[0] in (*SPLITS["training"], *SPLITS["evaluation"])
     return re.sub(r"[^\w.+-]", "_", f"{path.parent.name}-{stem}" if is_split else stem)
 
 
 def _split(purpose: Purpose, config: DatasetConfig) -> str | None:
     return config.split if purpose == "training" else config.eval_split
-
-
-def _pick_split(present: Iterable[str], purpose: Purpose) -> str | None:
-    return next((split for split in _SPLITS[purpose] if split in present), None)
-
-
-def _files_of(folder: Path, purpose: Purpose, split: str | None) -> list[Path]:
-    """All its data files; but if their names tell of several splits, those of one split."""
-    words = {
-        path: set(re.split(r"[\W_]", str(path.relative_to(folder)).lower()))
-        for path in sorted(folder.rglob("*"))
-        if path.is_file() and file_kind(path) in SUFFIXES and path.name not in _NOT_DATA
-        if not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    }
-    present = set().union(*words.values())
-    named = {min(own) for names in words.values() if (own := names & {*_SPLITS["training"], *_SPLITS["evaluation"]})}
-    if not split and len(named) > 1:
-        if not (split := _pick_split(present, purpose)):
-            raise SelfcastError(
-                f"{folder} has the splits {', '.join(sorted(named))}: name a file, or set dataset.split"
-            )
-        log.info(f"Using the {split} files of {folder} for {purpose}.")
-    files = [path for path in words if not split or split.lower() in words[path]]
-    if not files:
-        raise SelfcastError(f"{folder} has no data files{f' with {split} in their names' if split else ''}")
-    return files
-
-
-def hub_split(hub: Hub, purpose: Purpose, remedy: str = "") -> tuple[str, Any]:
-    """The split's name, and its `datasets.Dataset`."""
-    from datasets import load_dataset
-
-    with explained(f"cannot load {hub.name} from the Hugging Face hub{remedy}", Exception):
-        splits = load_dataset(hub.name, hub.subset)
-    split = hub.split or _pick_split(splits, purpose) or (next(iter(splits)) if len(splits) == 1 else None)
-    if split not in splits:
-        setting = "split" if purpose == "training" else "eval_split"
-        raise SelfcastError(
-            f"{hub.name} has the splits {', '.join(splits)}: choose one with --set dataset.{setting}=NAME"
-        )
-    return str(split), splits[split]
-
-
-def _hub_rows(hub: Hub, purpose: Purpose, remedy: str = "") -> Iterator[Row]:
-    split, rows = hub_split(hub, purpose, remedy)
-    return (Row(f"{hub.name} {split} row {number}", values) for number, values in enumerate(rows, 1))
-
-
-def _download(address: str, remedy: str) -> Path:
-    from datasets import DownloadManager
-
-    with explained(f"cannot fetch {address}{remedy}", Exception):
-        return Path(DownloadManager().download(address))

@@ -14,7 +14,8 @@ from selfcast.config.schema import DatasetConfig
 from selfcast.errors import SelfcastError
 from selfcast.tasks.data.benchmarks import Hub
 from selfcast.tasks.data.files import COLUMNAR, JSON, TABLES, Row, columnar_batches, file_kind, opener_of
-from selfcast.tasks.data.sources import Source, hub_split
+from selfcast.tasks.data.finding import hub_split
+from selfcast.tasks.data.sources import Source
 
 Mask = NDArray[np.bool_]
 _LINES = (".jsonl", ".ndjson")

@@ -69,7 +69,7 @@ class _Worker:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 pass_fds=[far_end],
-                start_new_session=True,  # a run that catches Ctrl-C to finish its step still needs its workers
+                start_new_session=True,  # Ctrl-C is the trainer's to handle, and must not look like a worker's death
             )
             # When our end closes, however we die, Linux ends the worker with SIGIO, whatever it is doing.
             # A parent-death signal would not do: it comes when the thread that started the worker ends.

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from selfcast.distributed import ranks
 from selfcast.interruption import interruptible
+from selfcast.models.hardware import memory_explained
 from selfcast.models.policy import Policy
 from selfcast.models.prompt_states import prompt_states
 from selfcast.sampling.protocol import Sampler
@@ -28,7 +29,7 @@ def spread_judge(judge: Judge, attempts: Sequence[Attempt]) -> list[Judgement]:
 
 def spread_states(policy: Policy, sampler: Sampler, prompts: Sequence[Sequence[int]]) -> NDArray[np.float32]:
     def read_own(share: list[Sequence[int]]) -> list[NDArray[np.float32]]:
-        with interruptible():
+        with interruptible(), memory_explained():
             return list(prompt_states(policy, share)) if share else []
 
     sampler.release()  # an engine's copy of the weights may not fit beside the gathered one
