@@ -75,7 +75,7 @@ def rewrite_responses(folder, texts):
     path = folder / "responses/data.jsonl"
     records = read_jsonl(path)
     for number, record in enumerate(records):
-        record["responses"] = [{"text": text, "tokens": 3, "stop": stop} for text, stop in texts(number + 1)]
+        record["responses"] = [{"text": text, "ids": [], "tokens": 3, "stop": stop} for text, stop in texts(number + 1)]
     write_jsonl(path, records)
 
 
