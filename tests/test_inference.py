@@ -260,3 +260,9 @@ def test_no_control_sequence_reaches_the_terminal(folder, cli, monkeypatch):
 )
 def test_mistakes_are_named(folder, cli, arguments, message):
     assert message in cli(arguments[0], folder, *arguments[1:])[0]
+
+
+def test_the_advice_to_fit_names_the_reward_function_that_training_had(settings):
+    folder = selfcast.train(settings, reward=lambda response, gold: 1).folder
+    with pytest.raises(SelfcastError, match=r"--fit --data FILE --set reward\.function="):
+        selfcast.Model(folder).forecast(SUM)

@@ -35,13 +35,14 @@ class Model:
 
     def __init__(self, model: str | Path, **settings: Any) -> None:
         self._config = config = validate(LoadConfig, {"model": model, **settings})
-        description = describe_model(model_location(config.model))
+        description, self._has_own_reward = describe_model(model_location(config.model)), False
         if not (path := find_forecaster(description.name, config.forecaster)):
             raise self._refusal(f"has no forecaster{f' at {config.forecaster}' if config.forecaster else ''}", False)
         try:
             self._saved = saved = read_forecaster(path)
         except SelfcastError as error:
             raise self._refusal(f"has no usable forecaster: {error}", True) from None
+        self._has_own_reward = saved.conditions.grader is None
         if saved.model_digest != model_digest(description):
             raise self._refusal(f"has other weights, or another chat template, than {path} was made for", True)
         self.conditions = saved.conditions
@@ -150,7 +151,10 @@ class Model:
 
     def _refusal(self, cause: str, overwrite: bool) -> SelfcastError:
         config = self._config
-        return SelfcastError(f"{config.model} {cause}. {how_to_fit(config.model, config.forecaster, overwrite)}")
+        command = how_to_fit(config.model, config.forecaster, overwrite)
+        if self._has_own_reward:  # the built-in grader would judge it by another standard
+            command += " --set reward.function=FILE.py:NAME"
+        return SelfcastError(f"{config.model} {cause}. {command}")
 
 
 def _stream(
