@@ -76,6 +76,7 @@ def test_dry_run_prints_the_resolved_config_and_both_prompts(run, settings, no_w
         ("--set reward.function=missing.py:f", "missing.py"),
         ("--model " + "x" * 300, "cannot open the model"),
         ("--samples 1", "samples = 1"),
+        ("--set reward.function=", "reward.function"),
         ("--lr nan", "finite"),
         ("--method ppo", "grpo, dapo, mapr"),
         ("--max-new-tokens 5000", "context of 4096"),

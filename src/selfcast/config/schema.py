@@ -78,7 +78,7 @@ class SamplingConfig(Section):
 class RewardConfig(Section):
     grader: Grader | None = None
     """How an answer is found and compared. Unset: the one that suits the data, usually `math`."""
-    function: str | None = None
+    function: Location | None = None
     """Your own reward in place of the grader, as `file.py:name` or `module:name`."""
     correct_at: float = 1.0
     """The least reward from your own function that counts as a right solution."""
