@@ -73,7 +73,13 @@ class Experiment:
 
     def trained(self, size: str) -> Path:
         if not (final := self.out / size / "final").exists():
-            settings = {"model": hub_name(size), "steps": 30, "eval.every": 30, "checkpoint.every": 0}
+            settings = {
+                "model": hub_name(size),
+                "steps": 30,
+                "eval.every": 30,
+                "checkpoint.every": 0,
+                "loss.importance_cap": 0.0,
+            }
             command("train", ROOT / "recipes/demo.toml", "--out", final.parent, settings=settings)
         return final
 
