@@ -3,7 +3,6 @@
 python -m benchmarks.scaling [ranks] [memory]
 """
 
-import json
 import re
 import sys
 import tempfile
@@ -16,6 +15,7 @@ import tomli_w
 
 from benchmarks.measure import run_process
 from benchmarks.workloads import Workload
+from selfcast.runs.folder import RunFolder
 from selfcast.training.api import dry_run
 
 SHORT = Workload(problems=12, samples=8, max_new_tokens=48)
@@ -42,7 +42,7 @@ def train(workload: Workload, ranks: int, pinned: bool = False) -> dict[str, Any
             ["taskset", "--cpu-list", f"0-{ranks - 1}", *command] if pinned else command,
             {"OMP_NUM_THREADS": "1"} if pinned else {},
         )
-        lines = list(map(json.loads, Path(settings["out"], "metrics.jsonl").read_text().splitlines()))
+        lines = RunFolder(Path(settings["out"])).read_metrics()
         estimate = re.findall(r"peak +([\d.]+) GB", dry_run(settings, ranks))[-1]
     totals = {"seconds": "seconds", "tokens": "generated_tokens"}
     steps = {name: [now[key] - before[key] for before, now in pairwise(lines)] for name, key in totals.items()}

@@ -1,6 +1,5 @@
 """Other shapes of step, through the Python API and the command line: `python -m benchmarks.shapes [NAME ...]`."""
 
-import json
 import random
 import shutil
 import sys
@@ -17,6 +16,7 @@ from benchmarks.measure import run_process, run_worker
 from benchmarks.workloads import Workload
 from selfcast import Forecast, Solution
 from selfcast.method.forecast_reward import Outcome
+from selfcast.runs.folder import RunFolder
 
 BASE = Workload(max_new_tokens=64)
 
@@ -60,9 +60,7 @@ def time_shape(name: str) -> None:
         shutil.rmtree(folder / "run")
         (folder / "run.toml").write_text(tomli_w.dumps(job["config"]))
         cli = run_process([sys.executable, "-m", "selfcast", "train", folder / "run.toml"])
-        first, second = (
-            json.loads(line)["seconds"] for line in (folder / "run/metrics.jsonl").read_text().splitlines()
-        )
+        first, second = (line["seconds"] for line in RunFolder(folder / "run").read_metrics())
     seconds, tokens, sampling, update, trained = (
         api[key][0] for key in ("seconds", "tokens", "sampling", "update", "trained_tokens")
     )

@@ -10,7 +10,7 @@ import numpy as np
 from selfcast.config.inference import AskConfig, Conditions
 from selfcast.errors import SelfcastError
 from selfcast.method import pass_rates
-from selfcast.method.forecast import PASS_RATE_SCALE
+from selfcast.method.forecast import PASS_RATE_SCALE, stated_numbers
 from selfcast.method.instant import Head
 from selfcast.method.steering import advise
 from selfcast.models.prompt_states import prompt_states
@@ -108,9 +108,10 @@ def written_predictions(
 
 def _pooled(written: Written, group_size: int, limit: int) -> Prediction | None:
     """Each forecast is read as so many right answers out of eight, which leaves the rate itself uncertain."""
-    if not (counts := [one.pass_rate for one in written.parsed if one.pass_rate is not None]):
+    counts, lengths = stated_numbers(written.parsed)
+    if not counts:
         return None
-    lengths, advice = [one.length for one in written.parsed if one.length is not None], advise(written.parsed)
+    advice = advise(written.parsed)
     jeffreys = np.sqrt(pass_rates.RATES * (1 - pass_rates.RATES))
     belief = pass_rates.updated(jeffreys, np.array(counts, float), np.full(len(counts), PASS_RATE_SCALE, float)).mean(0)
     rate, (low, high) = fmean(counts) / PASS_RATE_SCALE, pass_rates.interval(belief, _INTERVAL)

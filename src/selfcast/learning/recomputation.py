@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import GradientCheckpointingLayer, PreTrainedModel
+from transformers import PreTrainedModel
 
+from selfcast.models.loading import decoder_layers
 from selfcast.models.patching import replaced_forwards
 
 _recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
@@ -16,7 +17,7 @@ _recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 def recomputation(model: PreTrainedModel, tuned: bool, whole_layers: bool) -> AbstractContextManager[None]:
     """Whole layers cost a third more time, so they are for an example that does not fit by itself."""
-    layers: list[Any] = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    layers = decoder_layers(model)
     forwards: dict[nn.Module, Callable[..., Any]] = {}
     if whole_layers:
         forwards = {layer: partial(_recomputed, layer.forward) for layer in layers}

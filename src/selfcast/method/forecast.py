@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +51,12 @@ def parse_forecast(text: str, max_length: int = 8192) -> Forecast:
         pass_rate=_whole_number(fields.get(_PASS_RATE), 0, PASS_RATE_SCALE),
         length=_whole_number(fields.get(_LENGTH), 1, max_length),
     )
+
+
+def stated_numbers(forecasts: Sequence[Forecast]) -> tuple[list[int], list[int]]:
+    """The valid pass rates and the valid lengths among some forecasts."""
+    rates = [forecast.pass_rate for forecast in forecasts if forecast.pass_rate is not None]
+    return rates, [forecast.length for forecast in forecasts if forecast.length is not None]
 
 
 def reasoning_of(text: str) -> str:

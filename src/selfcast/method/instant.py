@@ -90,6 +90,9 @@ class Head:
         lengths = np.exp(np.clip([mean_lengths, right_lengths], 0, 20)).tolist()
         return [InstantForecast(*parts) for parts in zip(beliefs, scores.tolist(), *lengths, strict=True)]
 
+    def beats_chance(self, standard_errors: float) -> bool:
+        return bool(self.evidence >= standard_errors)
+
     def is_familiar(self, features: Floats) -> list[bool]:
         """For each row, whether it is like those that the lines were fitted to. Far from them they say nothing."""
         centre, radii = self.region

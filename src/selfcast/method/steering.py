@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import ceil
 from statistics import fmean, median, pstdev
 
-from selfcast.method.forecast import PASS_RATE_SCALE, Forecast
+from selfcast.method.forecast import PASS_RATE_SCALE, Forecast, stated_numbers
 from selfcast.method.notions import core, is_filler, normalise
 
 _AGREEMENT = 0.1
@@ -22,8 +22,7 @@ class Advice:
 
 def advise(forecasts: Sequence[Forecast]) -> Advice:
     """MAPR-efficient's rules. A field advises nothing unless at least half of the forecasts have it."""
-    rates = [forecast.pass_rate for forecast in forecasts if forecast.pass_rate is not None]
-    lengths = [forecast.length for forecast in forecasts if forecast.length is not None]
+    rates, lengths = stated_numbers(forecasts)
     enough = max(1, len(forecasts) / 2)
     agree = len(rates) >= enough and pstdev(rates) / PASS_RATE_SCALE < _AGREEMENT
     return Advice(

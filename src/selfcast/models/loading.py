@@ -1,9 +1,10 @@
 """Building a transformers model, with its weights or without."""
 
 import copy
+from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, GenerationConfig, GradientCheckpointingLayer, PreTrainedModel
 
 from selfcast.errors import SelfcastError, explained
 from selfcast.models.description import ModelDescription, why_not_tuned
@@ -29,6 +30,11 @@ def load_model(description: ModelDescription, dtype: torch.dtype | None) -> PreT
     if tuned:
         replace_rms_norms(model)
     return model.eval()  # dropout would make the learner score another policy than the one that sampled
+
+
+def decoder_layers(model: PreTrainedModel) -> list[Any]:
+    """The repeated blocks, wherever the architecture keeps them."""
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def skeleton(description: ModelDescription) -> PreTrainedModel:

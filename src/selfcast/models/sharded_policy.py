@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from transformers import GradientCheckpointingLayer, PreTrainedModel
+from transformers import PreTrainedModel
 
-from selfcast.models.loading import load_model
+from selfcast.models.loading import decoder_layers, load_model
 from selfcast.models.policy import Policy
 
 
@@ -70,8 +70,7 @@ class ShardedPolicy(Policy):
         mesh = DeviceMesh.from_group(dist.group.WORLD, self.device.type)
         # Inputs keep their precision, as they do in a single process.
         precision = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
-        layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-        for module in (*reversed(layers), model):
+        for module in (*reversed(decoder_layers(model)), model):
             for parameter in module.parameters():
                 if type(parameter) is nn.Parameter:  # not yet sharded
                     parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else self.dtype)

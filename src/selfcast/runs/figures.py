@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from pydantic import BaseModel
 
 from selfcast.method.advantages import has_signal
-from selfcast.method.forecast import PASS_RATE_SCALE
+from selfcast.method.forecast import PASS_RATE_SCALE, Forecast, stated_numbers
 from selfcast.method.steering import Advice
 
 
@@ -43,9 +43,7 @@ class Figures(BaseModel):
     @classmethod
     def of(cls, step: int, record: Mapping[str, Any]) -> Self:
         solutions, advice = record["solutions"], record["advice"]
-        forecasts = [one["forecast"] for one in record["forecasts"]]
-        rates = [one["pass_rate"] / PASS_RATE_SCALE for one in forecasts if one["pass_rate"] is not None]
-        lengths = [one["length"] for one in forecasts if one["length"] is not None]
+        rates, lengths = stated_numbers([Forecast(**one["forecast"]) for one in record["forecasts"]])
         return cls(
             step=step,
             graded=[(one["tokens"], one["correct"]) for one in solutions if one["reward"] is not None],
@@ -55,7 +53,9 @@ class Figures(BaseModel):
             signal=has_signal([one["reward"] for one in solutions]),
             solution_tokens=sum(one["tokens"] for one in solutions),
             forecast_tokens=record["forecast_tokens"],
-            written=Expectation(fmean(rates) if rates else None, median(lengths) if lengths else None),
+            written=Expectation(
+                fmean(rates) / PASS_RATE_SCALE if rates else None, median(lengths) if lengths else None
+            ),
             instant=Expectation(**record["instant"] or {}),
             advice=advice and Advice(advice["skip"], advice["cutoff"]),
             audited=record["audited"],

@@ -28,7 +28,7 @@ class SavedForecaster:
 
     @property
     def trusted(self) -> bool:
-        return self.head is not None and bool(self.head.evidence >= self.trust_at)
+        return self.head is not None and self.head.beats_chance(self.trust_at)
 
 
 def write_forecaster(forecaster: SavedForecaster, path: Path) -> None:

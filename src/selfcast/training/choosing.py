@@ -34,7 +34,7 @@ class Chooser:
 
     @property
     def trusted(self) -> bool:
-        return self.head is not None and bool(self.head.evidence >= self._settings.trust_at)
+        return self.head is not None and self.head.beats_chance(self._settings.trust_at)
 
     def next_groups(self) -> list[Group]:
         settings, size = self._settings, self._config.problems_per_step

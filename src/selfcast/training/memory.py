@@ -4,14 +4,13 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-from transformers import GradientCheckpointingLayer
 
 from selfcast.config.schema import Config, LoraConfig
 from selfcast.learning.micro_batch import BEST_SIZE, CHUNK_LOGITS
 from selfcast.models.description import ModelDescription
 from selfcast.models.geometry import Geometry
 from selfcast.models.hardware import CPU_WORKING_MEMORY, GPU_WORKING_SHARE, device_memory
-from selfcast.models.loading import skeleton
+from selfcast.models.loading import decoder_layers, skeleton
 from selfcast.models.lora import Adapters
 from selfcast.sampling.vllm.local import CPU_CACHE_BYTES
 
@@ -47,11 +46,7 @@ class Sizes:
         model = skeleton(description)
         if lora.rank:
             Adapters(model, lora, seed=0)
-        layers = [
-            sum(map(torch.numel, one.parameters()))
-            for one in model.modules()
-            if isinstance(one, GradientCheckpointingLayer)
-        ]
+        layers = [sum(map(torch.numel, layer.parameters())) for layer in decoder_layers(model)]
         total, head = model.num_parameters(), model.get_output_embeddings().weight.numel()
         trained, geometry = model.num_parameters(only_trainable=True), Geometry.of(description.config)
         return cls(total, trained, max(layers, default=0), total - sum(layers), head, geometry)

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
@@ -16,7 +15,7 @@ from selfcast.distributed.environment import LOOPBACK
 from selfcast.errors import SelfcastError, explained
 from selfcast.models.policy import Policy
 from selfcast.sampling.vllm.sampler import Job, Output
-from selfcast.sampling.vllm.weights import UNTIED, weights_for
+from selfcast.sampling.vllm.weights import UNTIED, drained, weights_for
 
 _DEFAULTS = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -64,12 +63,12 @@ class LocalEngine:
 
     def _reload(self) -> None:
         untied = not getattr(self._llm.model_config.hf_config, "tie_word_embeddings", False)
-        weights = weights_for(self._policy, untied)
-        try:
-            with explained("vLLM cannot take this model's weights", ValueError, KeyError), _all_weights_required():
-                self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
-        finally:
-            deque(weights, maxlen=0)  # the ranks gather each weight together
+        with (
+            drained(weights_for(self._policy, untied)) as weights,
+            explained("vLLM cannot take this model's weights", ValueError, KeyError),
+            _all_weights_required(),
+        ):
+            self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         if not self._llm.reset_prefix_cache(reset_running_requests=True):
             raise SelfcastError("vLLM did not drop the keys and values of the old weights")
 

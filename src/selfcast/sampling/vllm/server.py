@@ -2,7 +2,6 @@
 
 import math
 import shutil
-from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,7 @@ from selfcast.models.policy import Policy
 from selfcast.sampling.vllm.client import RESUME, Client, Refused
 from selfcast.sampling.vllm.sampler import Job, Output
 from selfcast.sampling.vllm.server_checks import check_model, read_settings
-from selfcast.sampling.vllm.weights import weights_for, write_weights
+from selfcast.sampling.vllm.weights import drained, weights_for, write_weights
 
 _FRESH = "default"  # the label of the weights that a server starts with
 _NOT_FINITE = -9999  # what a server sends for such a log-probability, which JSON cannot hold
@@ -70,13 +69,10 @@ class ServerEngine:
         return label == _FRESH
 
     def _write(self, folder: Path) -> None:
-        weights = weights_for(self._policy, self._untied)
-        try:
+        with drained(weights_for(self._policy, self._untied)) as weights:
             if ranks.is_leader():
                 with explained(f"cannot write weights to {folder.parent}", OSError, SafetensorError):
                     write_weights(weights, folder)
-        finally:
-            deque(weights, maxlen=0)  # the ranks gather each weight together
 
     def _reload(self, folder: Path) -> None:
         call = self._client.call

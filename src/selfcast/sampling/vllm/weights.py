@@ -1,7 +1,9 @@
 """Weights as vLLM takes them: a stream of tensors, or a folder of safetensors files, which hold no code."""
 
 import json
+from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -25,6 +27,15 @@ def weights_for(policy: Policy, untied: bool) -> Iterator[tuple[str, Tensor]]:
         yield name, tensor
     for name, source in ties.items():
         yield name, shared[source].clone()  # safetensors refuses shared memory
+
+
+@contextmanager
+def drained(weights: Iterable[tuple[str, Tensor]]) -> Iterator[Iterable[tuple[str, Tensor]]]:
+    """Takes those that the block has left, even if it fails: the ranks gather each weight together."""
+    try:
+        yield weights
+    finally:
+        deque(weights, maxlen=0)
 
 
 def write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
