@@ -31,6 +31,17 @@ def scored(reward, **changes):
     return solution(False, answer=None) | {"reward": reward, "correct": None, "rewards": {"judge": reward}} | changes
 
 
+def conversation(*turns, right=True):
+    """A turn is the model's text, or a tool's name, its text and whether it failed."""
+    stored = [
+        {"role": "assistant", "text": turn}
+        if isinstance(turn, str)
+        else {"role": "tool"} | dict(zip(("name", "text", "error"), turn, strict=True))
+        for turn in turns
+    ]
+    return solution(right, stored[-1]["text"]) | {"turns": stored}
+
+
 def forecast(pass_rate=4, notions=("addition",), text="<meta></meta>"):
     parsed = {"notions": list(notions), "pass_rate": pass_rate, "length": 10}
     return {"text": text, "forecast": parsed, "reward": {"total": 0.5}}

@@ -3,7 +3,7 @@ import re
 import shutil
 
 import pytest
-from made_up_runs import advice, forecast, make_run, make_scored_run, problem, scored, solution
+from made_up_runs import advice, conversation, forecast, make_run, make_scored_run, problem, scored, solution
 
 from selfcast.reporting.api import report
 
@@ -92,6 +92,19 @@ def test_a_program_keeps_its_lines(show, tmp_path):
     assert page.locator(".program").all_inner_texts() == [program, program]
 
 
+def test_a_conversation_is_shown_turn_by_turn(show, tmp_path):
+    turns = "Find a prime.", ("sieve", "No prime.", True), ("clock", "", False), "So 2."
+    failing = problem("failing", solutions=[conversation(*turns)], forecasts=[forecast(notions=["prime"])])
+    page = show(make_run(tmp_path / "a", (0, 1), [problem(solutions=[conversation("So 2.")]), failing]))
+    expect(page.locator(".rollout .facts .note")).to_have_text("10 tokens · 1 turn · 0 tool calls · reward 1")
+    page.locator("input[value='tool error']").check()
+    expect(page.locator(".preview")).to_have_text(["failing"])
+    expect(page.locator(".rollout .facts .note")).to_have_text("10 tokens · 2 turns · 2 tool calls · reward 1")
+    expect(page.locator(".speaker")).to_have_text(["Model, turn 1", "Tool sieve error", "Tool clock", "Model, turn 2"])
+    expect(page.locator(".speaker + *")).to_have_text(["Find a prime.", "No prime.", "No text.", "So 2."])
+    expect(page.locator("mark")).to_have_count(1)
+
+
 def test_a_rollout_says_why_it_is_ungraded(show, tmp_path):
     stored = [{"reason": "The gold is no number."}, {"fault": "timeout"}, {"fault": None}]
     rollouts = [*(solution(None) | one for one in stored), solution(False) | {"reason": "It is unfinished."}]
@@ -128,12 +141,13 @@ def test_the_keyboard_walks_through_problems(show, tmp_path):
 
 def test_hostile_text_stays_text(show, tmp_path):
     text = f"{HOSTILE} \ud800 \0 \u2028"
+    talk = conversation(text, (text, text, True))
     record = problem(
         text,
         gold=text,
         source=text,
         advice=advice(hints=[text]),
-        solutions=[solution(True, text, answer=text) | {"reason": text, "rewards": {text: 2}}],
+        solutions=[solution(True, text, answer=text) | {"reason": text, "rewards": {text: 2}}, talk],
         forecasts=[forecast(notions=[text, "img src"], text=text)],
     )
     name = "<img src=x onerror=alert(1)>\"'" + os.fsdecode(b"\xff")
@@ -149,6 +163,9 @@ def test_hostile_text_stays_text(show, tmp_path):
         ".forecast pre",
         ".reason",
         ".rewards",
+        ".model pre",
+        ".tool pre",
+        ".speaker code",
     ):
         expect(page.locator(place).first).to_contain_text(HOSTILE)
     expect(page.locator("h1")).to_contain_text("<img src=x onerror=alert(1)>\"'")

@@ -51,6 +51,7 @@ FILTERS: dict[str, Callable[[Figures], bool]] = {
     "audited": lambda problem: problem.audited,
     "badly forecast": _is_badly_forecast,
     "ungraded": lambda problem: problem.ungraded > 0,
+    "tool error": lambda problem: problem.tool_errors > 0,
 }
 
 
@@ -112,8 +113,13 @@ def _rollout(stored: dict[str, Any], notions: set[str], has_accuracy: bool) -> d
     reason = stored.get("reason")
     if stored["reward"] is None:
         reason = reason or _FAULTS.get(stored.get("fault", ""), _NO_REASON)
-    return stored | {
-        "text": highlighted(stored["text"], notions),
+    turns = stored.get("turns") or [{"role": "assistant", "text": stored["text"]}]
+    return {name: value for name, value in stored.items() if name != "text"} | {
+        # What a tool returned earns no notion reward, so it has no highlights.
+        "turns": [
+            turn | {"text": highlighted(turn["text"], notions if turn["role"] == "assistant" else ())} for turn in turns
+        ],
+        "has_tools": bool(stored.get("turns")),
         "correct": stored["correct"] if has_accuracy else None,
         # A JavaScript object would reorder names that look like numbers.
         "rewards": list(stored.get("rewards", {}).items()),

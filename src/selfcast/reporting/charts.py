@@ -26,6 +26,11 @@ ROLLOUTS = {
     "logprob_gap": ("Sampler's gap to the learner", False),
     "grad_norm": ("Gradient norm", False),
 }
+TOOLS = {
+    "turns": ("Turns in a rollout", False),
+    "tool_calls": ("Tool calls in a rollout", False),
+    "tool_errors": ("Tool errors in a rollout", False),
+}
 FORECASTS = {
     "difficulty_reward": ("Difficulty reward", False),
     "length_reward": ("Length reward", False),

@@ -50,6 +50,7 @@ def render(pools: Sequence[Pool], goals: tables.Goals) -> bytes:
         learning=charts.learning_charts(pools),
         rewards=charts.reward_charts(pools),
         sets=charts.set_charts(pools),
+        tools=charts.metric_charts(pools, charts.TOOLS),
         health=charts.metric_charts(pools, charts.ROLLOUTS),
         forecasts=charts.metric_charts(pools, charts.FORECASTS),
         analyses=[(pool, analysis) for pool in pools if (analysis := analyse(pool))],

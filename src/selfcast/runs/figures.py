@@ -43,6 +43,7 @@ class Figures(BaseModel):
     ungraded: int
     cut_off: int  # So many rollouts hit the limit.
     stopped_early: int  # A forecast's cutoff stopped so many.
+    tool_errors: int = 0
     signal: bool
     solution_tokens: int
     forecast_tokens: int
@@ -64,6 +65,7 @@ class Figures(BaseModel):
             ungraded=len(rollouts) - len(graded),
             cut_off=sum(one["stop"] in RAN_OUT for one in rollouts),
             stopped_early=sum(one["stop"] == "cutoff" for one in rollouts),
+            tool_errors=sum(turn.get("error", False) for one in rollouts for turn in one.get("turns", ())),
             signal=record["signal"],
             solution_tokens=sum(one["tokens"] for one in rollouts),
             forecast_tokens=record["forecast_tokens"],

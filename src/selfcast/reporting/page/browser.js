@@ -53,7 +53,27 @@ if (document.getElementById("entries")) {
     return fillOnOpening(element("details", "forecast", summary), () => passage(text));
   };
 
-  const rollout = ({ text, reward, rewards, reason, correct, answer, stop, tokens }) => {
+  const marked = (parts) => passage(parts.map((part, at) => (at % 2 ? element("mark", "", part) : part)));
+  const counted = (count, noun) => `${plain(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+  const conversation = (turns) => {
+    let number = 0;
+    const items = turns.map(({ role, text, name, error }) => {
+      const body = text.join("") ? marked(text) : element("p", "note", "No text.");
+      if (role !== "tool") return element("li", "model", element("p", "speaker", `Model, turn ${++number}`), body);
+      const speaker = element("p", "speaker", "Tool ", name && element("code", "", name), " ", error && tag("error", "bad"));
+      return element("li", error ? "tool failed" : "tool", speaker, body);
+    });
+    return element("ol", "turns", items);
+  };
+
+  const size = (tokens, turns, hasTools) => {
+    const calls = turns.filter(({ role }) => role === "tool").length;
+    const exchanges = hasTools ? [counted(turns.length - calls, "turn"), counted(calls, "tool call")] : [];
+    return [counted(tokens, "token"), ...exchanges].join(" · ");
+  };
+
+  const rollout = ({ turns, has_tools, reward, rewards, reason, correct, answer, stop, tokens }) => {
     const verdict = reward === null ? tag("ungraded") : correct !== null && (correct ? tag("right", "good") : tag("wrong", "bad"));
     const stopped = { length: "cut at limit", cutoff: "cut by forecast", loop: "cut in a loop" }[stop];
     const facts = element(
@@ -61,7 +81,7 @@ if (document.getElementById("entries")) {
       "facts",
       verdict,
       stopped && tag(stopped),
-      element("span", "note", `${plain(tokens)} tokens${reward === null ? "" : ` · reward ${plain(reward)}`}`),
+      element("span", "note", `${size(tokens, turns, has_tools)}${reward === null ? "" : ` · reward ${plain(reward)}`}`),
       answer !== null ? labelled("answer ", answer) : correct !== null && element("span", "", "no answer extracted"),
     );
     const addsToTotal = rewards.length > 1 || rewards.some(([, value]) => value !== reward);
@@ -71,7 +91,7 @@ if (document.getElementById("entries")) {
       facts,
       addsToTotal && element("p", "facts rewards", rewards.map(([name, value]) => tag(`${name} ${orDash(value, plain)}`))),
       reason && element("p", "reason", reason),
-      passage(text.map((part, at) => (at % 2 ? element("mark", "", part) : part))),
+      has_tools ? conversation(turns) : marked(turns[0].text),
     );
   };
 
