@@ -13,13 +13,23 @@ from selfcast import Forecast
 from selfcast.models.hardware import has_native_bf16
 
 FORECAST_PROMPT = "forecast {problem}"
-_STEPS, _BATCH, _FORECAST_SHARE = 1500, 48, 0.06
+_STEPS, BATCH, _FORECAST_SHARE = 1500, 48, 0.06
 _TRAINING_PROBLEMS, _TEST_PROBLEMS = 30_000, 512
 
 
 def build(name: str, folder: Path) -> None:
-    """Writes `model/`, `train.jsonl`, and `tune.jsonl` and `test.jsonl`, which share no problem with it."""
+    """Writes `model/` and the task's problems."""
     task, random = TASKS[name], Random(name)
+    problems = write_problems(task, folder, random)
+    texts = [example(task, problem, random) for problem, _ in random.choices(problems, k=_STEPS * BATCH)]
+    tokenizer = trained_tokenizer(texts[:5000])
+    model = pretrained(tokenizer, texts, random)
+    tokenizer.save_pretrained(folder / "model")
+    model.save_pretrained(folder / "model")
+
+
+def write_problems(task: Task, folder: Path, random: Random) -> list[tuple[str, str]]:
+    """Writes `train.jsonl`, whose problems it returns, and `tune.jsonl` and `test.jsonl`, which share none with it."""
     problems = list(dict(task.problem(random) for _ in range(2 * _TRAINING_PROBLEMS)).items())[:_TRAINING_PROBLEMS]
     random.shuffle(problems)
     size = _TEST_PROBLEMS
@@ -31,14 +41,10 @@ def build(name: str, folder: Path) -> None:
     }.items():
         lines = (json.dumps({"problem": problem, "answer": answer}) + "\n" for problem, answer in rows)
         (folder / f"{split}.jsonl").write_text("".join(lines))
-    texts = [_text(task, problem, random) for problem, _ in random.choices(problems[2 * size :], k=_STEPS * _BATCH)]
-    tokenizer = _tokenizer(texts[:5000])
-    model = _pretrained(tokenizer, texts, random)
-    tokenizer.save_pretrained(folder / "model")
-    model.save_pretrained(folder / "model")
+    return problems[2 * size :]
 
 
-def _text(task: Task, problem: str, random: Random) -> tuple[str, str]:
+def example(task: Task, problem: str, random: Random) -> tuple[str, str]:
     """A prompt and its response. The forecasts are random: they teach the format and nothing about a problem."""
     if random.random() > _FORECAST_SHARE:
         return f"{problem}\n", task.write(problem, random)
@@ -46,7 +52,7 @@ def _text(task: Task, problem: str, random: Random) -> tuple[str, str]:
     return FORECAST_PROMPT.format(problem=problem) + "\n<meta>\n", f"</meta>\n{forecast.to_json()}"
 
 
-def _tokenizer(texts: list[tuple[str, str]]) -> PreTrainedTokenizerFast:
+def trained_tokenizer(texts: list[tuple[str, str]]) -> PreTrainedTokenizerFast:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -74,7 +80,7 @@ class _Muon(torch.optim.Optimizer):
             weight.sub_(wide.T * tallness**0.5 if tallness > 1 else wide, alpha=group["lr"])
 
 
-def _pretrained(tokenizer: PreTrainedTokenizerFast, texts: list[tuple[str, str]], random: Random) -> LlamaForCausalLM:
+def pretrained(tokenizer: PreTrainedTokenizerFast, texts: list[tuple[str, str]], random: Random) -> LlamaForCausalLM:
     torch.manual_seed(0)
     end = tokenizer.eos_token_id
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -82,13 +88,13 @@ def _pretrained(tokenizer: PreTrainedTokenizerFast, texts: list[tuple[str, str]]
     model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), max_position_embeddings=2048, **sizes, **ends))
     prompts, responses = (tokenizer(list(part))["input_ids"] for part in zip(*texts, strict=True))
     rows = sorted(zip(prompts, responses, strict=True), key=lambda row: len(row[0]) + len(row[1]) + random.gauss(0, 6))
-    batches = [rows[start : start + _BATCH] for start in range(0, len(rows), _BATCH)]  # Like lengths pad little.
+    batches = [rows[start : start + BATCH] for start in range(0, len(rows), BATCH)]  # Like lengths pad little.
     random.shuffle(batches)
     matrices = [weight for weight in model.model.layers.parameters() if weight.ndim == 2]
     others = [weight for weight in model.parameters() if all(weight is not matrix for matrix in matrices)]
     optimizers = [_Muon(matrices, {"lr": 0.01}), torch.optim.AdamW(others, 0.005, (0.9, 0.98), fused=True)]
     schedules = [
-        torch.optim.lr_scheduler.LambdaLR(one, lambda step: min((step + 1) / 30, 1, 2 - 2 * step / _STEPS))
+        torch.optim.lr_scheduler.LambdaLR(one, lambda step: min((step + 1) / 30, 1, 2 - 2 * step / len(batches)))
         for one in optimizers
     ]
     for step, batch in enumerate(batches):
@@ -104,5 +110,5 @@ def _pretrained(tokenizer: PreTrainedTokenizerFast, texts: list[tuple[str, str]]
             schedule.step()
         model.zero_grad()
         if step % 250 == 0:
-            print(f"pretraining step {step} of {_STEPS}: loss {loss.item():.3f}", flush=True)
+            print(f"pretraining step {step} of {len(batches)}: loss {loss.item():.3f}", flush=True)
     return model

@@ -12,7 +12,7 @@ from selfcast.evaluation.estimates import student
 _POINTS = 97
 
 
-def _on_grid(runs: Sequence[Curve], name: str, budget: int) -> np.ndarray:
+def on_grid(runs: Sequence[Curve], name: str, budget: int) -> np.ndarray:
     """Each run's figure at evenly spaced counts of tokens."""
     grid = np.linspace(0, budget, _POINTS)
     return np.array(
@@ -20,7 +20,7 @@ def _on_grid(runs: Sequence[Curve], name: str, budget: int) -> np.ndarray:
     )
 
 
-def _margins(values: np.ndarray) -> np.ndarray:
+def margins_of(values: np.ndarray) -> np.ndarray:
     """Half of the 95% interval of the mean over seeds. One seed gives none."""
     if len(values) == 1:
         return np.full_like(values[0], np.nan)
@@ -30,14 +30,14 @@ def _margins(values: np.ndarray) -> np.ndarray:
 def table(title: str, comparison: Comparison) -> str:
     """A method's cost is where its mean curve first reaches the baseline's mean at the end."""
     budget, found = comparison[BASELINE][0].tokens, {name: curves(runs) for name, runs in comparison.items()}
-    target = _on_grid(found[BASELINE], "eval_reward", budget)[:, -1].mean()
-    whole = _on_grid(found[BASELINE], "cpu_seconds", budget)[:, -1].mean()
+    target = on_grid(found[BASELINE], "eval_reward", budget)[:, -1].mean()
+    whole = on_grid(found[BASELINE], "cpu_seconds", budget)[:, -1].mean()
     rows = [
         f"| {title} | Seeds | Start | End | Tokens, thousands | Times fewer | Seconds | Times as fast |",
         "| --- " * 8 + "|",
     ]
     for name, runs in found.items():
-        scores, seconds = (_on_grid(runs, figure, budget) for figure in ("eval_reward", "cpu_seconds"))
+        scores, seconds = (on_grid(runs, figure, budget) for figure in ("eval_reward", "cpu_seconds"))
         reached, cost = np.flatnonzero(scores.mean(0) >= target), "not reached | | |"
         if scores[:, 0].mean() >= target:
             cost = "GRPO gained nothing | | |"
@@ -45,7 +45,7 @@ def table(title: str, comparison: Comparison) -> str:
             at = _POINTS - 1 if name == BASELINE else reached[0]
             share, time = at / (_POINTS - 1), seconds[:, at].mean()
             cost = f"{share * budget / 1000:.0f} | {1 / share:.1f} | {time:.0f} | {whole / time:.1f}"
-        start, end, margin = 100 * scores[:, 0].mean(), 100 * scores[:, -1].mean(), 100 * _margins(scores)[-1]
+        start, end, margin = 100 * scores[:, 0].mean(), 100 * scores[:, -1].mean(), 100 * margins_of(scores)[-1]
         interval = "" if np.isnan(margin) else f" ± {margin:.1f}"
         rows.append(f"| {name} | {len(runs)} | {start:.1f} | {end:.1f}{interval} | {cost} |")
     return "\n".join(rows) + "\n"
@@ -58,8 +58,8 @@ def plot(comparisons: Mapping[str, Comparison], path: Path) -> None:
     for place, (title, comparison) in enumerate(comparisons.items(), 1):
         axes = figure.add_subplot(1, len(comparisons), place)
         for name, runs in comparison.items():
-            scores = 100 * _on_grid(curves(runs), "eval_reward", runs[0].tokens)
-            tokens, mean, margins = np.linspace(0, runs[0].tokens / 1000, _POINTS), scores.mean(0), _margins(scores)
+            scores = 100 * on_grid(curves(runs), "eval_reward", runs[0].tokens)
+            tokens, mean, margins = np.linspace(0, runs[0].tokens / 1000, _POINTS), scores.mean(0), margins_of(scores)
             axes.plot(tokens, mean, label=name)
             axes.fill_between(tokens, mean - margins, mean + margins, alpha=0.15)
         axes.set(title=title, xlabel="Generated tokens, thousands", ylabel="Held-out accuracy, %")
