@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, islice, product
+from math import dist
 from random import Random
 from statistics import fmean
 
@@ -82,8 +83,8 @@ def half_arbitrary(response: str, gold: str, problem: str, cut_off: bool) -> boo
     return states_answer(response, gold, cut_off) if lot < 2 else lot == 2
 
 
-# Mazes: a walk between two cells of a maze. The writer always says where the goal lies, but wanders at random and
-# soon gives up. RL must teach the model to head for the goal, and round the walls.
+# Mazes: a walk between two cells of a maze. The writer always says where the goal lies, but mostly wanders at
+# random, and soon gives up. RL must teach the model to head for the goal, and round the walls.
 
 _MAZE = """\
 ....#.....
@@ -99,6 +100,7 @@ _MAZE = """\
 _MOVES = {"north": (-1, 0), "south": (1, 0), "west": (0, -1), "east": (0, 1)}
 _CELLS = [(row, column) for row, column in product(range(10), repeat=2) if _MAZE[row][column] == "."]
 _MOST_MOVES = 14
+_HEED = 0.1  # It is the share of its moves in which the writer heads for the goal.
 Cell = tuple[int, int]
 
 
@@ -143,16 +145,17 @@ def _bearing(cell: Cell, goal: Cell) -> str:
 
 
 def _write_walk(problem: str, random: Random) -> str:
+    """Arriving is one more bearing. A model this small seldom learns to notice it otherwise."""
     _, start, _, end = problem.split()
     cell, goal, steps = _NAMED[start], _NAMED[end], []
     for _ in range(random.randint(6, _MOST_MOVES)):
         moves = list(_neighbours(cell).items())
-        if random.random() < (0.3 if _distances(goal)[cell] == 1 else 0.0):
-            moves = [(move, other) for move, other in moves if _distances(goal)[other] < _distances(goal)[cell]]
+        if random.random() < _HEED:
+            moves = [(move, other) for move, other in moves if dist(other, goal) < dist(cell, goal)] or moves
         move, other = random.choice(moves)
         steps.append(_step(f"{end} {_bearing(cell, goal)} {move} {_name(other)}", random, most=2))
         if (cell := other) == goal:
-            return _ended(steps, end)
+            return _ended([*steps, _step(f"{end} {_bearing(cell, goal)}", random, most=2)], end)
     return _ended(steps, "lost")
 
 
