@@ -15,7 +15,8 @@ from processes import SELFCAST, started, write_config
 
 from selfcast import SelfcastError, interruption
 from selfcast.config.reward import RewardConfig
-from selfcast.rewards.calls import MAX_FAILED_BATCHES, MAX_STALLED_PROBLEMS
+from selfcast.rewards.calls import MAX_STALLED_PROBLEMS
+from selfcast.rewards.faults import MAX_FAILED_BATCHES
 from selfcast.rewards.judge import Attempt, make_judge
 from selfcast.tasks.problem import Problem
 

@@ -33,7 +33,6 @@ from selfcast.rollouts.values import Group, Plan, Trajectory
 from selfcast.runs.checkpoints import saved_steps
 from selfcast.runs.folder import RunFolder
 from selfcast.runs.measures import best_step, meaningful
-from selfcast.tasks.prompts import Prompter
 from selfcast.training import loop, saving
 from selfcast.training.defaults import adapted, usual_rate
 from selfcast.training.recording import evaluation_metrics
@@ -295,7 +294,7 @@ def describe(template=CHAT_TEMPLATE, **sizes):
 
 def adapt(description, **settings):
     config = load_config(ANY | settings)
-    return adapted(config, description, Prompter(description.tokenizer, description.end_tokens, config.prompt))
+    return adapted(config, description)
 
 
 def test_an_unset_learning_rate_follows_the_size_and_lora_and_a_set_one_stays(caplog):

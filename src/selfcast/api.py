@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,8 @@ from selfcast.rewards.judge import Rewards, make_judge, reward_settings
 from selfcast.runs.folder import Metrics, RunFolder
 from selfcast.runs.trackers import require_trackers
 from selfcast.tasks.data.splits import load_splits
+from selfcast.tools.listing import Environments, Tools, tool_settings
+from selfcast.tools.toolbox import open_toolbox, rewarded_by
 from selfcast.user_code import UserFiles
 
 if TYPE_CHECKING:  # torch takes seconds to import, so it waits until the config and the data have passed.
@@ -40,6 +43,8 @@ def train(
     reward: Rewards | None = None,
     on_step: Callable[[Metrics], object] | None = None,
     *,
+    tools: Tools | None = None,
+    environment_factory: Environments | None = None,
     advantage: Advantage | str | None = None,
     loss: Loss | str | None = None,
     selector: SelectorFactory | str | None = None,
@@ -49,10 +54,12 @@ def train(
     `config` is a Config, a dict of settings or a TOML file. In the first two, `data` may be rows in memory, and `model`
     a loaded model, which is copied and never changed. `reward` is a function or a list of them, each
     `f(response, gold)` or in TRL's or verl's convention. `on_step` gets each new line of metrics, and stops the run by
-    returning True. `advantage`, `loss` and `selector` are plug-ins, or the names of built-in ones.
+    returning True. `tools` are functions that the model may call, and `environment_factory` makes an object whose
+    methods it may call, both as in TRL. `advantage`, `loss` and `selector` are plug-ins, or the names of built-in ones.
     """
-    with UserFiles(), progress.logged("importing libraries and reading the data"):
-        setup = _prepare(config, reward, {"advantage": advantage, "loss": loss, "selector": selector})
+    with UserFiles(), progress.logged("importing libraries and reading the data"), ExitStack() as held:
+        plugins = {"advantage": advantage, "loss": loss, "selector": selector}
+        setup = _prepare(config, held, reward, plugins, tools, environment_factory)
         from selfcast.training.launch import launch
 
         history = launch(setup, [on_step] if on_step else [])
@@ -68,7 +75,8 @@ def dry_run(
 
     With `gpu_gigabytes` the estimate is for GPUs of that size, not for this machine.
     """
-    setup = _prepare(config, reward, {})
+    with ExitStack() as held:
+        setup = _prepare(config, held, reward, {})
     from selfcast.training.memory_advice import memory_report, planned_machine
 
     machine = planned_machine(setup, processes, gpu_gigabytes)
@@ -86,19 +94,28 @@ def dry_run(
     )
 
 
-def _prepare(source: ConfigSource, reward: Rewards | None, plugins: Mapping[str, Any]) -> Setup:
+def _prepare(
+    source: ConfigSource,
+    held: ExitStack,
+    reward: Rewards | None,
+    plugins: Mapping[str, Any],
+    tools: Tools | None = None,
+    environments: Environments | None = None,
+) -> Setup:
+    """The environments stay open until `held` closes."""
     given = {kind: plugin for kind, plugin in plugins.items() if plugin is not None}
-    config = load_config(
-        source, merge(_plugin_settings(given), {"reward": reward_settings(reward)} if reward is not None else {})
-    )
+    rewards = {"reward": reward_settings(reward)} if reward is not None else {}
+    config = load_config(source, merge(_plugin_settings(given), rewards, tool_settings(tools, environments)))
     config = RunFolder(config.folder).with_former_defaults(config)
     require_trackers(config)
+    toolbox = held.enter_context(open_toolbox(config.tools, tools, environments))
+    config = load_config(config, rewarded_by(toolbox, config.reward))
     judge, splits = make_judge(config.reward, reward), load_splits(config)
     from selfcast.training.plugins import load_plugins
     from selfcast.training.setup import prepare
 
     objects = {kind: plugin for kind, plugin in given.items() if not isinstance(plugin, str)}
-    return prepare(config, splits, judge, load_plugins(config, objects))
+    return prepare(config, splits, judge, load_plugins(config, objects), toolbox)
 
 
 def _plugin_settings(plugins: Mapping[str, Any]) -> Settings:

@@ -29,9 +29,16 @@ RewardFunctions = Annotated[
         "several, where 'grader' is the built-in one; --set reward.weights=[1,0.5] weighs them.",
     ),
 ]
+ToolNames = Annotated[
+    list[str] | None,
+    Option("--tool", metavar="NAME", help="A tool for the model: calculator, python or FILE.py:NAME; repeatable."),
+]
+Environment = Annotated[str | None, Option(metavar="FILE.py:NAME", help="A class whose methods are tools, as for TRL.")]
 
 
 _SECTIONS = {
+    "functions": "tools",
+    "environment": "tools",
     "grader": "reward",
     "function": "reward",
     "problem_column": "dataset",

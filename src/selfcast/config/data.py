@@ -48,5 +48,7 @@ class PromptConfig(Section):
     """Whether to apply the chat template. Unset: yes, unless the model is a base model."""
     template_options: dict[str, JsonValue] = {}
     """Passed to the chat template, such as `{enable_thinking = false}`."""
+    tools_column: bool = True
+    """Describe the tools in a row's `tools` column to the model, unless the run has [tools](tools.md) of its own."""
     max_tokens: PositiveInt = 2048
     """Problems with a longer solution prompt are left out and reported, never cut."""

@@ -10,13 +10,14 @@ from selfcast.config.section import Section
 Grader = Literal["math", "number", "choice", "python-value", "code", "last-number"]
 
 GRADER = "grader"  # stands for the built-in grader among the functions
+ENVIRONMENT = "environment"  # stands for the environment's `get_reward`
 
 
 class RewardConfig(Section):
     grader: Grader | None = None
     """How an answer is found and compared. Unset: the one that suits the data, usually `math`."""
     function: str | list[str] | None = None
-    """Your own reward in place of the grader, as `file.py:name` or `module:name`, or a list of them to be summed. In a list, `grader` is the built-in one."""  # noqa: E501
+    """Your own reward in place of the grader, as `file.py:name` or `module:name`, or a list of them to be summed. In a list, `grader` is the built-in one, and `environment` is [`get_reward`](tools.md#environments)."""  # noqa: E501
     weights: list[float] | None = None
     """A weight for each function. Unset: all are 1."""
     judge: str | None = None

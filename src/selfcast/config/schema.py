@@ -24,6 +24,7 @@ from selfcast.config.records import CheckpointConfig, RecordsConfig
 from selfcast.config.reward import RewardConfig
 from selfcast.config.sampler import SamplerConfig, SamplingConfig
 from selfcast.config.section import GroupSize, Location, Section
+from selfcast.config.tools import SEEDS, ToolsConfig
 
 
 class DynamicSamplingConfig(Section):
@@ -100,6 +101,7 @@ class Config(Section):
     prompt: PromptConfig = PromptConfig()
     sampling: SamplingConfig = SamplingConfig()
     reward: RewardConfig = RewardConfig()
+    tools: ToolsConfig = ToolsConfig()
     forecast: ForecastConfig = ForecastConfig()
     steering: SteeringConfig = SteeringConfig()
     instant: InstantConfig = InstantConfig()
@@ -124,7 +126,11 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _apply_presets(cls, settings: Any) -> Any:
-        return merge(method_preset(settings), settings) if isinstance(settings, Mapping) else settings
+        if not isinstance(settings, Mapping):
+            return settings
+        tools = settings.get("tools")
+        environment = tools.get("environment") if isinstance(tools, Mapping) else getattr(tools, "environment", None)
+        return merge(method_preset(settings), {"data": SEEDS} if environment else {}, settings)
 
     @field_validator("method")
     @classmethod

@@ -77,7 +77,7 @@ class ForecastTraining:
 
     def _checked(self, written: Written, solved: Group) -> Checked:
         settings = self._config.forecast
-        solutions = [Solution(one.text, len(one.tokens), bool(one.correct)) for one in solved.graded]
+        solutions = [Solution(one.written, len(one.tokens), bool(one.correct)) for one in solved.graded]
         # The whole prompt counts as stated, so that echoing its instructions ("final answer") names no notion.
         outcome = Outcome(self._runner.prompter.solution_text(solved.plan.problem), solutions, settings.notion_rule)
         weights = Weights(settings.difficulty_weight, settings.length_weight, settings.notion_weight)

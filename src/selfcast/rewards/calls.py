@@ -13,7 +13,6 @@ from typing import Any
 
 from selfcast import interruption
 from selfcast.config.reward import RewardConfig
-from selfcast.errors import SelfcastError
 from selfcast.rewards.conventions import Adapted, Attempt, Notes, TrainerState
 from selfcast.rewards.faults import Fault, FaultLog
 from selfcast.rewards.overlap import Call, Outcome, Overlap, Started
@@ -22,8 +21,7 @@ from selfcast.rewards.threads import is_safe_in_threads
 
 log = logging.getLogger(__name__)
 
-MAX_FAILED_BATCHES = 5  # This limit and the next count failures in a row.
-MAX_STALLED_PROBLEMS = 8  # Waiting out every rollout of a step could take days.
+MAX_STALLED_PROBLEMS = 8  # They count in a row. Waiting out every rollout of a step could take days.
 _LONG_WAIT_SECONDS = 10.0  # A function that waits this long in one batch gets advice on threads.
 
 Places = tuple[int, ...]  # indices of rollouts in the batch
@@ -39,22 +37,10 @@ class Rewarder:
         may_choose = config.concurrency > 1 and config.threaded is None and not self.is_async
         self.in_threads = not self.is_async and (self.is_split or (may_choose and is_safe_in_threads(function)))
         self._may_advise = may_choose and (adapted.batched or not self.in_threads)
-        self._has_worked, self._failed_batches = False, 0
 
     @property
     def overlaps(self) -> bool:
         return self.is_async or self.in_threads
-
-    def require_working(self, scores: Sequence[Score]) -> None:
-        """Raises once faults persist: if they strike all of the first batch, or all of several in a row."""
-        faults = [score.fault for score in scores if score.fault]
-        if len(faults) < len(scores):
-            self._has_worked, self._failed_batches = True, 0
-            return
-        self._failed_batches += 1
-        if not self._has_worked or self._failed_batches >= MAX_FAILED_BATCHES:
-            batches = f"{self._failed_batches} batches in a row" if self._has_worked else "its first batch"
-            raise SelfcastError(f"{faults[0].message}; it failed on every rollout of {batches}")
 
     def advise_on_wait(self, seconds: float) -> None:
         if self._may_advise and seconds > _LONG_WAIT_SECONDS and not self.is_async:
@@ -102,7 +88,7 @@ class Batch:
         self._rewarder.advise_on_wait(time.monotonic() - time.process_time() - idle_before)
         self._overlap.cancel(started for started, _ in self._started.values())  # An outage leaves some over.
         scores = [self._scores[at] for at in self._everything]
-        self._rewarder.require_working(scores)
+        self._rewarder.faults.require_working([score.fault for score in scores])
         return scores
 
     def _call_each(self) -> None:

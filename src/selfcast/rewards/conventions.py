@@ -9,7 +9,8 @@ from typing import Any
 
 from selfcast.errors import explained
 from selfcast.rewards.listing import RewardFunction
-from selfcast.tasks.problem import Problem
+from selfcast.rewards.scores import Score
+from selfcast.tasks.problem import Message, Problem
 from selfcast.user_code import objects
 
 
@@ -23,6 +24,9 @@ class Attempt:
     cut_off: bool
     group: int
     opening: str = ""  # what the prompt wrote of the reply, such as an open <think>
+    messages: Sequence[Message] = ()  # With tools, these are its turns and their results, and `text` is the last turn.
+    environment: Any = None
+    outcome: Score = Score()  # noqa: RUF009 (It is what `get_reward` gave, or the fault that broke the environment.)
 
     @property
     def reply(self) -> str:
@@ -83,6 +87,8 @@ class Adapted:
             return partial(self.function, **self._wanted(_trl_arguments(attempts) | training))
         (attempt,) = attempts
         ours = {**attempt.problem.columns, "problem": attempt.problem.text, "cut_off": attempt.cut_off}
+        if attempt.messages:
+            ours |= {"messages": attempt.messages, "environment": attempt.environment}
         if self._is_verls:
             return partial(self.function, **self._named(training | ours) | self._wanted(_verl_arguments(attempt)))
         further = self._named(training) | self._wanted(ours)
@@ -100,10 +106,13 @@ def _trl_arguments(attempts: Sequence[Attempt]) -> dict[str, Any]:
     names = {name: None for attempt in attempts for name in attempt.problem.columns}
     arguments = {name: [attempt.problem.columns.get(name) for attempt in attempts] for name in names}
     prompts = [attempt.problem.original_prompt for attempt in attempts]
+    if any(attempt.environment is not None for attempt in attempts):
+        arguments["environments"] = [attempt.environment for attempt in attempts]
     return arguments | {
         "prompts": prompts,
         "completions": [
-            attempt.text if isinstance(prompt, str) else [{"role": "assistant", "content": attempt.text}]
+            list(attempt.messages)
+            or (attempt.text if isinstance(prompt, str) else [{"role": "assistant", "content": attempt.text}])
             for attempt, prompt in zip(attempts, prompts, strict=True)
         ],
         "completion_ids": [attempt.tokens for attempt in attempts],

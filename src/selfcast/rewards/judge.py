@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from selfcast.config.reward import RewardConfig
+from selfcast.config.reward import ENVIRONMENT, GRADER, RewardConfig
 from selfcast.rewards.calls import Batch, Rewarder
 from selfcast.rewards.conventions import Adapted, Attempt, TrainerState
 from selfcast.rewards.faults import Fault, FaultKind, FaultLog
@@ -41,16 +41,27 @@ class Judge:
             self._rewarders = {name: Rewarder(Adapted(name, function), config) for name, function in functions.items()}
             self.fingerprint = code_fingerprint(functions.values()) if functions else None
         self._weights = {one.name: one.weight for one in listed}
-        self._graders = [name for name in self._weights if name not in functions]
-        self._grader_faults, self._state = FaultLog(), TrainerState()
+        self._graders = [name for name in self._weights if name not in functions and name.startswith(GRADER)]
+        self._grader_faults, self._environment_faults, self._state = FaultLog(), FaultLog(), TrainerState()
         self._logged: dict[str, list[float]] = {}
 
     def __call__(self, attempts: Sequence[Attempt]) -> list[Judgement]:
+        """A rollout whose environment broke is ungraded, and no function sees it."""
+        faults = [attempt.outcome.fault for attempt in attempts]
+        for fault in filter(None, faults):
+            self._environment_faults.report(fault)
+        if attempts:
+            self._environment_faults.require_working(faults)
+        sound = iter(self._judge([attempt for attempt in attempts if not attempt.outcome.fault]))
+        return [self._judgement(None, [Score(fault=fault)]) if fault else next(sound) for fault in faults]
+
+    def _judge(self, attempts: Sequence[Attempt]) -> list[Judgement]:
         verdicts = self._grade(attempts) if self._graders else [None] * len(attempts)
         scores = self._call_functions(attempts) if self._rewarders and attempts else {}
         if self._graders:
             graded = [self._graders_score(verdict) for verdict in verdicts if verdict]
             scores |= dict.fromkeys(self._graders, graded)
+        scores[ENVIRONMENT] = [attempt.outcome for attempt in attempts]
         by_rollout = zip(*(scores.get(name, ()) for name in self._weights), strict=True)
         return list(map(self._judgement, verdicts, by_rollout))
 
@@ -122,7 +133,9 @@ class Judge:
 
     def _is_right(self, reward: float, verdict: Verdict | None, scores: Sequence[Score]) -> bool | None:
         judge, least = self._config.judge, self._config.correct_at
-        if verdict and (not self._rewarders or judge in self._graders or (judge is None and least is None)):
+        if verdict and (
+            len(scores) == len(self._graders) or judge in self._graders or (judge is None and least is None)
+        ):
             return verdict.correct
         asked = [scores[list(self._weights).index(judge)]] if judge else scores
         if least is not None:

@@ -6,7 +6,7 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-from selfcast.config.reward import GRADER, RewardConfig
+from selfcast.config.reward import ENVIRONMENT, GRADER, RewardConfig
 from selfcast.errors import SelfcastError
 from selfcast.user_code import load
 
@@ -14,12 +14,13 @@ RewardFunction = Callable[..., Any]
 Rewards = RewardFunction | str | Sequence[RewardFunction | str | tuple[RewardFunction | str, float]]
 
 _FROM_PYTHON = "<python>"
+_BUILT_IN = GRADER, ENVIRONMENT
 
 
 @dataclass(frozen=True)
 class Listed:
     name: str
-    function: RewardFunction | None  # None for the built-in grader
+    function: RewardFunction | None  # None for the built-in grader and the environment
     weight: float
 
 
@@ -37,8 +38,21 @@ def reward_settings(reward: Rewards | None) -> dict[str, Any]:
     )
 
 
+def environment_settings(config: RewardConfig) -> dict[str, Any]:
+    """The overrides that add `get_reward` with weight 1, as TRL does. The grader stays only if it was asked for."""
+    if ENVIRONMENT in config.references:
+        return {}
+    if not (config.function or config.grader):
+        return {"function": ENVIRONMENT}
+    references, weights = config.references, config.weights or []
+    lacks_weight = len(weights) == len(references)
+    return {"function": [*references, ENVIRONMENT]} | ({"weights": [*weights, 1.0]} if lacks_weight else {})
+
+
 def listed_rewards(config: RewardConfig, reward: Rewards | None) -> list[Listed]:
     given, weights = _unpaired(config.references if reward is None else reward)
+    if ENVIRONMENT in config.references[len(given) :]:
+        given, weights = [*given, ENVIRONMENT], None
     names = _names(given)
     weights = weights or ([1.0] * len(given) if config.weights is None else config.weights)
     if len(weights) != len(given):
@@ -68,15 +82,15 @@ def _is_pair(entry: Any) -> bool:
 
 
 def _names(given: Iterable[RewardFunction | str]) -> list[str]:
-    """A name that is taken gets a number. Only the built-in grader is called "grader"."""
+    """A name that is taken gets a number. No function is called "grader" or "environment"."""
     names: list[str] = []
     for one in given:
-        is_grader = isinstance(one, str) and one == GRADER
+        is_built_in = isinstance(one, str) and one in _BUILT_IN
         while isinstance(one, partial) and not hasattr(one, "__name__"):
             one = one.func
         name = stem = one.rpartition(":")[2] if isinstance(one, str) else getattr(one, "__name__", type(one).__name__)
         count = 1
-        while name in names or (name == GRADER and not is_grader):
+        while name in names or (name in _BUILT_IN and not is_built_in):
             name = f"{stem}_{(count := count + 1)}"
         names.append(name)
     return names
@@ -90,7 +104,7 @@ def _function(given: RewardFunction | str) -> RewardFunction | None:
             f"the reward {given} was passed from Python: pass it as reward= again, "
             "or set reward.function to its file.py:name"
         )
-    if given == GRADER:
+    if given in _BUILT_IN:
         return None
     if not callable(function := load(given, "reward function")):
         raise SelfcastError(f"the reward {given} must be a function, not {function!r:.60}")

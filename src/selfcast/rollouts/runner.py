@@ -5,61 +5,27 @@ is the same whatever shares its batch, on any number of ranks, and after a resum
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from enum import IntEnum
+from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from itertools import islice
+from typing import Any
 
 from selfcast import progress
-from selfcast.config.sampler import SamplingConfig
 from selfcast.distributed import ranks
 from selfcast.interruption import interruptible
-from selfcast.models.distribution import Distribution
 from selfcast.rewards.judge import Attempt, Judgement
+from selfcast.rollouts.conversation import conversations
+from selfcast.rollouts.settings import Purpose, Sampling
+from selfcast.rollouts.turn_taking import take_turns
 from selfcast.rollouts.values import Group, Plan, Trajectory
-from selfcast.sampling.protocol import Completion, Form, Request, Sampler
+from selfcast.sampling.protocol import Completion, Request, Sampler
 from selfcast.tasks.prompts import Prompter
+from selfcast.tools.prompting import ToolPrompter
+
+__all__ = ["Judging", "Purpose", "Runner", "Sampling"]
 
 Judging = Callable[[Sequence[Attempt]], list[Judgement]]
-
-
-class Purpose(IntEnum):
-    """What a group's random numbers are for. Different purposes share none."""
-
-    SOLUTIONS = 0
-    EVALUATION = 1
-    FORECASTS = 2
-    CONTINUATIONS = 3
-    FITTING = 4
-    THINNING = 5
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """How a batch of plans is sampled."""
-
-    seed: int
-    purpose: Purpose
-    distribution: Distribution
-    limit: int  # The most tokens in a rollout.
-    form: Form | None = None
-    overlong_tokens: int = 0  # DAPO's penalty grows from 0 to 1 over so many tokens before the limit.
-    stop: tuple[str, ...] = ()  # A rollout ends once it has written one of these strings.
-    stop_loops: bool = False
-
-    @classmethod
-    def of(cls, settings: SamplingConfig, seed: int, purpose: Purpose, limit: int) -> Self:
-        stop = tuple(settings.stop)
-        return cls(seed, purpose, Distribution.of(settings), limit, stop=stop, stop_loops=settings.stop_loops)
-
-    def penalty(self, trajectory: Trajectory) -> float:
-        """A loop would have reached the limit."""
-        ramp, length = self.overlong_tokens, self.limit if trajectory.stop == "loop" else len(trajectory.tokens)
-        return max(0, length - (self.limit - ramp)) / ramp if ramp else 0.0
-
-    def up_to_stop(self, text: str) -> str:
-        """The token that completes a stop string may run on past it. The text ends with the string all the same."""
-        return text[: min((text.index(one) + len(one) for one in self.stop if one in text), default=None)]
+_Judged = tuple[tuple[Trajectory, ...], list[Judgement]]
 
 
 class Runner:
@@ -72,11 +38,18 @@ class Runner:
         self.knows_correctness = True
 
     def run(self, plans: Sequence[Plan], sampling: Sampling, judge: Judging) -> list[Group]:
+        if isinstance(self.prompter, ToolPrompter):
+            return self._rewarded(*self._converse(self.prompter, plans, sampling, judge), sampling.penalty)
         return self.reward(self.sample(plans, sampling), judge, sampling.penalty)
 
-    @progress.phase("sampling")
     def sample(self, plans: Sequence[Plan], sampling: Sampling) -> list[Group]:
-        """A group for each plan, in order and without rewards."""
+        """A group for each plan, in order and without rewards. A forecast is written without tools."""
+        if isinstance(self.prompter, ToolPrompter) and sampling.purpose != Purpose.FORECASTS:
+            return self._converse(self.prompter, plans, sampling, lambda _: [])[0]
+        return self._complete(plans, sampling)
+
+    @progress.phase("sampling")
+    def _complete(self, plans: Sequence[Plan], sampling: Sampling) -> list[Group]:
         requests = {at: self._request(plan, sampling) for at, plan in enumerate(plans) if plan.rollouts}
         groups = [Group(plan) for plan in plans]
         try:
@@ -99,6 +72,41 @@ class Runner:
     ) -> list[Group]:
         """A group stays on one rank, since a reward function may compare its rollouts."""
         judged = ranks.spread(partial(self._judged, judge), groups, [len(group.trajectories) for group in groups])
+        return self._rewarded(groups, judged, penalty)
+
+    def _converse(
+        self, prompter: ToolPrompter, plans: Sequence[Plan], sampling: Sampling, judge: Judging
+    ) -> tuple[list[Group], list[list[Judgement]]]:
+        """A group is sampled and judged on one rank, which has its environments."""
+        work = partial(self._conversations, prompter, replace(sampling, stop=(*sampling.stop, *prompter.stop)), judge)
+        with self._sampler.apart():
+            done = ranks.spread(work, plans, [plan.rollouts * (plan.budget or sampling.limit) for plan in plans])
+        return [Group(plan, own) for plan, (own, _) in zip(plans, done, strict=True)], [own for _, own in done]
+
+    def _conversations(
+        self, prompter: ToolPrompter, sampling: Sampling, judge: Judging, plans: Sequence[Plan]
+    ) -> list[_Judged]:
+        def request_for(place: int, plan: Plan) -> Request:
+            request = self._request(plan, sampling)
+            return replace(request, samples=1, seed=(*request.seed, place), has_turns=True)
+
+        places = [(plan, place) for plan in plans for place in range(plan.rollouts)]
+        with conversations([plan for plan, _ in places], prompter, sampling.limit, sampling.up_to_stop) as talks:
+            with progress.phase("sampling"):
+                pairs = zip(talks, places, strict=True)
+                begun = [one for one, (_, place) in pairs if one.begin(partial(request_for, place), self._context)]
+                take_turns(self._sampler, begun, sampling.distribution)
+            with progress.phase("rewarding"):
+                ends = [
+                    one.concluded(self._trajectory(one.plan, one.request, one.completion, sampling)) for one in talks
+                ]
+                judgements = iter(judge([attempt for _, attempt in ends]) if ends else ())
+        trajectories = (trajectory for trajectory, _ in ends)
+        return [(tuple(islice(trajectories, plan.rollouts)), list(islice(judgements, plan.rollouts))) for plan in plans]
+
+    def _rewarded(
+        self, groups: Sequence[Group], judged: Sequence[Sequence[Judgement]], penalty: Callable[[Trajectory], float]
+    ) -> list[Group]:
         if any(one.correct is None and one.reward is not None for judgements in judged for one in judgements):
             self.knows_correctness = False
 
@@ -158,10 +166,7 @@ class Runner:
         attempts: list[Attempt] = []
         for group in groups:
             problem, opening = group.plan.problem, self.prompter.reply_opening(group.plan.problem)
-            attempts += (
-                Attempt(problem, one.text, list(one.tokens), one.stop != "end", group.id, opening)
-                for one in group.trajectories
-            )
+            attempts += (one.attempt(problem, opening) for one in group.trajectories)
         with interruptible():
             judgements = iter(judge(attempts) if attempts else ())
         return [[next(judgements) for _ in group.trajectories] for group in groups]

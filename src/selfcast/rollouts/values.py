@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from math import isclose
 from typing import TYPE_CHECKING, Any, Literal
 
+from selfcast.rewards.conventions import Attempt
 from selfcast.tasks.problem import Problem
+from selfcast.tools.turns import Turn, as_messages
 
 if TYPE_CHECKING:
     from selfcast.sampling.protocol import Stretch
@@ -34,7 +36,7 @@ class Trajectory:
     group: int
     prompt: Sequence[int]
     tokens: Sequence[int]  # They include the end token, if there was one.
-    text: str
+    text: str  # With tools, it is the model's last turn.
     # "length" is the run's limit, "cutoff" a plan's smaller budget, and "loop" a passage that it kept repeating.
     stop: Literal["end", "length", "cutoff", "loop"]
     logprobs: Sequence[float] = ()  # The sampler's, for each token.
@@ -48,6 +50,26 @@ class Trajectory:
     fault: str | None = None  # The kind of failure that left it ungraded.
     reason: str | None = None  # Why it is ungraded, or wrong without a comparison.
     extras: Mapping[str, Any] = field(default_factory=dict)  # Whatever else the reward functions said of it.
+    turns: Sequence[Turn] | None = None  # With tools, these are the model's turns and the tools' results.
+    observation: str = ""  # It is what an environment's `reset` added to the problem.
+
+    def attempt(self, problem: Problem, opening: str) -> Attempt:
+        """The rollout as the rewards see it. `opening` is what the problem's prompt wrote of the reply."""
+        turns = self.turns or ()
+        opening = next((turn.opening for turn in reversed(turns) if turn.role == "assistant"), opening)
+        return Attempt(
+            problem, self.text, list(self.tokens), self.stop != "end", self.group, opening, as_messages(turns)
+        )
+
+    @property
+    def generated(self) -> int:
+        """How many of its tokens are not tools' results."""
+        return len(self.tokens) - (len(self.inserted) if self.turns else 0)
+
+    @property
+    def written(self) -> str:
+        """All that the model wrote."""
+        return "\n".join(turn.text for turn in self.turns if turn.role == "assistant") if self.turns else self.text
 
 
 @dataclass(frozen=True)
@@ -78,4 +100,4 @@ class Group:
 
     @property
     def tokens(self) -> int:
-        return sum(len(one.tokens) for one in self.trajectories)
+        return sum(one.generated for one in self.trajectories)

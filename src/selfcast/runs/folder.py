@@ -43,6 +43,7 @@ _MAY_CHANGE: Any = _OF_RATE | {
     "dataset": {"split", "eval_split"},
     "reward": {"timeout_seconds", "concurrency", "threaded"},
     "sampling": {"stop_loops"},
+    "tools": {"timeout_seconds", "concurrency"},
     "checkpoint": True,
     "records": True,
     "compute": True,

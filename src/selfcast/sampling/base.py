@@ -3,8 +3,8 @@
 import itertools
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence, Set
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -38,6 +38,8 @@ class BaseSampler(ABC):
         self._begun: dict[int, tuple[int, int]] = {}  # It has each ticket's rank and token budget.
         self._drafts: dict[int, list[Draft]] = {}
         self._budget = 0  # It sums the budgets of the drafts that this rank has begun since it was last idle.
+        self._paused: dict[int, Draft] = {}
+        self._is_apart, self.steps = False, 0
 
     def submit(self, requests: Sequence[Request], distribution: Distribution) -> list[int]:
         self._check(requests, distribution)
@@ -53,9 +55,11 @@ class BaseSampler(ABC):
                 del self._queued[ticket]
             return {ticket: [] for ticket in empty}
         try:
-            self._take_weights()
-            sample = partial(self._sample, self._share_out(), sys.maxsize if max_steps is None else max_steps)
-            finished = dict(sorted(item for share in ranks.gather(sample) for item in share.items()))
+            if not self._is_apart:
+                self._take_weights()
+            with ranks.alone() if self._is_apart else nullcontext():
+                sample = partial(self._sample, self._share_out(), sys.maxsize if max_steps is None else max_steps)
+                finished = dict(sorted(item for share in ranks.gather(sample) for item in share.items()))
         except BaseException:
             self.cancel()  # Drafts may be half written, and the caller may need the memory to save a checkpoint.
             raise
@@ -63,8 +67,29 @@ class BaseSampler(ABC):
             del self._begun[ticket]
         return finished
 
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        self._take_weights()
+        shared, self._tickets, self._is_apart = self._tickets, itertools.count(), True
+        try:
+            yield
+        finally:
+            self._tickets, self._is_apart = shared, False
+            self.cancel()
+
+    def go_on(self, additions: Mapping[int, Sequence[int]]) -> None:
+        for ticket, tokens in additions.items():
+            draft = self._paused.pop(ticket)
+            draft.extend(tokens)
+            self._drafts[ticket], self._begun[ticket] = [draft], (0, draft.request.max_tokens)
+        self._add([self._drafts[ticket][0] for ticket in additions])
+
+    def let_go(self, ticket: int) -> None:
+        if draft := self._paused.pop(ticket, None):
+            draft.is_paused = False
+
     def cancel(self) -> None:
-        self._queued, self._begun, self._drafts = {}, {}, {}
+        self._queued, self._begun, self._drafts, self._paused = {}, {}, {}, {}
         self._clear()
 
     @abstractmethod
@@ -110,7 +135,7 @@ class BaseSampler(ABC):
     def _sample(self, new: Mapping[int, _Submitted], max_steps: int) -> dict[int, list[Completion]]:
         with interruptible(), memory_explained():
             added = sum(request.samples * request.max_tokens for request, _ in new.values())
-            self._budget = added + (self._budget if self._drafts else 0)
+            self._budget = added + (self._budget if self._drafts or self._paused else 0)
             self._drafts |= self._drafter.start(new)
             progress.follow(self._share_done)
             drafts = [draft for ticket in new for draft in self._drafts[ticket]]
@@ -121,9 +146,9 @@ class BaseSampler(ABC):
                 with self._running():
                     while len(finished) < wanted and max_steps > 0:
                         advance = self._advance(max_steps)
-                        max_steps -= advance.steps
+                        max_steps, self.steps = max_steps - advance.steps, self.steps + advance.steps
                         finished |= self._collect(advance.drafts)
-        if not self._drafts:
+        if not (self._drafts or self._is_apart):
             self._clear()
         return finished
 
@@ -137,4 +162,5 @@ class BaseSampler(ABC):
         """Take out the requests that these drafts have completed."""
         tickets = {draft.ticket for draft in drafts if draft.finished}
         done = [ticket for ticket in tickets if all(draft.finished for draft in self._drafts[ticket])]
+        self._paused |= {ticket: draft for ticket in done for draft in self._drafts[ticket] if draft.is_paused}
         return {ticket: [draft.completion() for draft in self._drafts.pop(ticket)] for ticket in done}

@@ -37,20 +37,20 @@ class CacheLayout:
             per_row.append((row.draft.fed + 1, *prefix))
             prefix[1] += 1
         # An empty prefix has no tokens of its own to read, so it borrows a page that is written.
-        prefix_pages = _table([prefix.pages or rows[0].pages[:1] for prefix in prefixes])
+        prefix_pages = page_table([prefix.pages or rows[0].pages[:1] for prefix in prefixes])
         own_lengths, prefix_of_row, seats = torch.tensor(per_row).T
         lengths = torch.tensor([len(prefix.tokens) for prefix in prefixes])
-        return cls(_table([row.pages for row in rows]), own_lengths, prefix_of_row, seats, prefix_pages, lengths)
+        return cls(page_table([row.pages for row in rows]), own_lengths, prefix_of_row, seats, prefix_pages, lengths)
 
 
-def _table(lines: Sequence[Pages]) -> Tensor:
+def page_table(lines: Sequence[Pages]) -> Tensor:
     table = np.zeros((len(lines), max(map(len, lines))), np.int32)
     for index, pages in enumerate(lines):
         table[index, : len(pages)] = pages
     return torch.from_numpy(table)
 
 
-def _slots(pages: Tensor, last: Tensor, width: int) -> Tensor:
+def token_slots(pages: Tensor, last: Tensor, width: int) -> Tensor:
     """For each line of `pages`, where its first `width` tokens are. Those after its `last` repeat that one."""
     every = (pages[..., None] * PAGE + torch.arange(PAGE, dtype=torch.int32)).flatten(1)
     return every.gather(1, torch.arange(width).minimum(last[:, None]))
@@ -85,6 +85,15 @@ class Cache:
         keys.view(len(keys), -1, self.geometry.head_size, PAGE)[:, slots // PAGE, :, slots % PAGE] = key
         values[:, slots] = value.transpose(0, 1)
 
+    def load_prefixes(self, layer: int, slots: Tensor) -> Tensor:
+        """For a table of slots, [keys or values, row, token, key head, head size]."""
+        return self.pool[layer][:, :, slots].movedim(1, 3)
+
+    def load_own(self, layer: int, slots: Tensor) -> Tensor:
+        keys, values = self.pool[layer]
+        keys = keys.view(len(keys), -1, self.geometry.head_size, PAGE)[:, slots // PAGE, :, slots % PAGE]
+        return torch.stack([keys, values[:, slots].movedim(0, 2)])
+
     def stepper(self, rows: Sequence[BatchRow], recur: Recur | None) -> Step:
         positions = torch.tensor([row.prefix_length + row.draft.fed for row in rows], device=self.device)
         return lambda tokens: hidden_states(self.model, tokens, positions, _Decoding(self, CacheLayout.of(rows)), recur)
@@ -116,7 +125,7 @@ class _Decoding:
             return torch.arange(0, stop * step, step, dtype=torch.int32)
 
         head_starts, last = count(key_heads, cache.pages * PAGE)[:, None], layout.own_lengths - 1
-        own = _slots(layout.own_pages, last, self.own_width)[:, None]
+        own = token_slots(layout.own_pages, last, self.own_width)[:, None]
         self.new_values = (own[..., -1:] + head_starts).flatten().to(device, torch.int64)
         self.new_pages, self.new_columns = self.new_values // PAGE, self.new_values % PAGE
 
@@ -127,7 +136,7 @@ class _Decoding:
         self.value_rows = indices(own + query_starts)
         self.value_bags = indices(count(rows * heads, self.own_width))
 
-        shared = _slots(layout.prefix_pages, (layout.prefix_lengths - 1).clamp(min=0), self.prefix_width)
+        shared = token_slots(layout.prefix_pages, (layout.prefix_lengths - 1).clamp(min=0), self.prefix_width)
         self.prefix_rows = indices(shared[:, None] + head_starts)
         # Queries sit in a [prefix, key head, seat, head of the group] grid; an empty seat repeats query 0.
         grid = torch.arange(prefixes * heads * seats).view(prefixes, key_heads, seats, group)

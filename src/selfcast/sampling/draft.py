@@ -35,9 +35,10 @@ class Draft:
         self.seed = [index, *request.seed]
         self.tokens: list[int] = []
         self.finished = not request.max_tokens
+        self.is_paused = False  # It has finished a turn, and another may follow.
         self.fed = 0  # The model has read so many tokens, counted from the prompt's last.
         self._end_tokens, self._guide, self._first_version = end_tokens, guide, version
-        self._stops = stops
+        self._stops, self._turn_start = stops, 0
         self._stop: Literal["end", "length", "loop"] = "length"
         self._logprobs: list[float] = []
         self._inserted: set[int] = set()
@@ -109,6 +110,14 @@ class Draft:
         self._append(token, logprob)
         self._insert()
 
+    def extend(self, tokens: Sequence[int]) -> None:
+        """Begin another turn, after tokens that the model did not choose. They must leave it room for one more."""
+        self._inserted.update(range(len(self.tokens), len(self.tokens) + len(tokens)))
+        self.tokens += tokens
+        self._logprobs += [0.0] * len(tokens)
+        self.fed = self._turn_start = len(self.tokens)
+        self._stop, self.finished, self.is_paused = "length", False, False
+
     def completion(self) -> Completion:
         return Completion(
             tuple(self.tokens),
@@ -128,13 +137,13 @@ class Draft:
     def _append(self, token: int, logprob: float) -> None:
         self.tokens.append(token)
         self._logprobs.append(logprob)
-        if token in self._end_tokens or (self._stops and self._stops.completed_by(self.tokens)):
+        if token in self._end_tokens or (self._stops and self._stops.completed_by(self.tokens, self._turn_start)):
             self._stop = "end"
         elif self.request.stop_loops and len(self.tokens) % CHECK_EVERY == 0 and is_looping(self.tokens):
             self._stop = "loop"
         self.finished = self._stop != "length" or len(self.tokens) == self.request.max_tokens
         if self.finished:
-            self._uniforms = _NO_NUMBERS
+            self._uniforms, self.is_paused = _NO_NUMBERS, self.request.has_turns and self._stop == "end"
 
 
 class Drafter:

@@ -37,7 +37,10 @@ class GraphCache:
     def store_prefixes(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> None:
         self.pool[layer][slots // PAGE, :, :, slots % PAGE] = torch.stack([key, value], 1)
 
-    store_own = store_prefixes
+    def load_prefixes(self, layer: int, slots: Tensor) -> Tensor:
+        return self.pool[layer][slots // PAGE, :, :, slots % PAGE].movedim(2, 0)
+
+    store_own, load_own = store_prefixes, load_prefixes
 
     def stepper(self, rows: Sequence[BatchRow], recur: Recur | None) -> Step:
         return self._graphs.stepper(rows, recur)

@@ -1,6 +1,7 @@
 """The border between the algorithm and whatever generates text."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -26,6 +27,7 @@ class Request:
     form: Form | None = None
     stop: tuple[str, ...] = ()  # The token that completes one of these strings is a completion's last.
     stop_loops: bool = False
+    has_turns: bool = False  # Its one completion, if it ends of itself, waits for `go_on` or `let_go`.
 
 
 class Stretch(NamedTuple):
@@ -37,7 +39,7 @@ class Stretch(NamedTuple):
 
 @dataclass(frozen=True)
 class Completion:
-    """The tokens that follow one prompt: a whole rollout, or one turn of it."""
+    """The tokens that follow one prompt: a whole rollout, or its turns so far."""
 
     tokens: tuple[int, ...]  # They include the end token, if there was one.
     logprobs: tuple[float, ...]  # An inserted token has 0.
@@ -51,6 +53,8 @@ class Completion:
 class Sampler(Protocol):
     """All ranks make the same calls in the same order and get the same results, which never depend on timing."""
 
+    steps: int  # This rank has taken so many decoding steps.
+
     def submit(self, requests: Sequence[Request], distribution: Distribution) -> list[int]:
         """Queue the requests behind those in flight, and return a ticket for each. Nothing is sampled yet."""
         ...
@@ -62,6 +66,20 @@ class Sampler(Protocol):
         Several ranks each finish their whole share before they exchange results, so that they wait for one another
         only once. `max_steps` ends a poll after that many decoding steps, even if nothing has finished.
         """
+        ...
+
+    def apart(self) -> AbstractContextManager[None]:
+        """All ranks enter this block together, with nothing in flight. Within it each makes its own calls and waits for
+        no other, the weights stay as they are, and the cache lasts. What is in flight at its end is dropped.
+        """
+        ...
+
+    def go_on(self, additions: Mapping[int, Sequence[int]]) -> None:
+        """Within `apart`: by ticket, add tokens to requests that have finished a turn, and queue their next turn."""
+        ...
+
+    def let_go(self, ticket: int) -> None:
+        """A request that has finished a turn gets no other, and gives up its part of the cache."""
         ...
 
     def release(self) -> None:

@@ -3,7 +3,7 @@
 from array import array
 from collections import deque
 from collections.abc import Iterable, MutableSequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from selfcast.sampling.draft import Draft
 
@@ -31,6 +31,7 @@ class BatchRow:
     draft: Draft
     prefix: Prefix
     pages: Pages  # They hold the row's own tokens, and grow with them.
+    cached: int = 0  # So many of those were in the pages when the row joined the batch.
 
     @property
     def prefix_length(self) -> int:
@@ -40,12 +41,14 @@ class BatchRow:
 class Scheduler:
     """A row takes pages as it writes. When they run out the newest row is set aside, and later read again.
 
+    A draft that pauses between turns leaves the batch but keeps its pages, until a running row needs them.
     The cache must be able to hold any one draft with its prefix and its whole budget.
     """
 
-    def __init__(self, pages: int, max_rows: int) -> None:
+    def __init__(self, pages: int, max_rows: int, keeps_paused: bool = True) -> None:
         self._waiting: deque[Draft] = deque()
-        self._max_rows = max_rows
+        self._max_rows, self._keeps_paused = max_rows, keeps_paused
+        self._paused: dict[Draft, BatchRow] = {}
         # Freed pages are used again first, so that memory which is never needed is never touched.
         self._freed: list[int] = []
         self._untouched = range(pages)
@@ -58,28 +61,42 @@ class Scheduler:
         return [*(row.draft for row in self.rows), *self._waiting]
 
     def add(self, drafts: Iterable[Draft]) -> None:
-        """Drafts start in the order in which they were added."""
-        self._waiting += drafts
+        """Drafts start in the order in which they were added, but those that hold pages go first."""
+        drafts = list(drafts)
+        self._waiting.extendleft(draft for draft in reversed(drafts) if draft in self._paused)
+        self._waiting += (draft for draft in drafts if draft not in self._paused)
 
     def plan(self, steps: int) -> tuple[list[Prefix], list[BatchRow]]:
         """Give every row room for so many more tokens. Returns the prefixes and rows that are not yet in the cache."""
+        for draft in [draft for draft in self._paused if draft.finished and not draft.is_paused]:
+            self._freed += self._paused.pop(draft).pages
         self._grow(steps)
-        return self._admit(steps) if self._waiting and len(self.rows) < self._max_rows else ([], [])
+        admitted = self._admit(steps) if self._waiting and len(self.rows) < self._max_rows else ([], [])
+        while self._waiting and self._paused and not self.rows:
+            self._freed += self._paused.popitem()[1].pages
+            admitted = self._admit(steps)
+        return admitted
 
     def retire(self) -> None:
         """Let finished drafts leave the batch."""
-        self._freed += [page for row in self.rows if row.draft.finished for page in row.pages]
+        for row in (row for row in self.rows if row.draft.finished):
+            if row.draft.is_paused and self._keeps_paused:
+                self._paused[row.draft] = replace(row, cached=row.draft.fed)
+            else:
+                self._freed += row.pages
         self.rows = [row for row in self.rows if not row.draft.finished]
 
     def _grow(self, steps: int) -> None:
-        while (missing := sum(_pages_after(row.draft, steps) - len(row.pages) for row in self.rows)) > self._room:
+        while (missing := sum(_lacking(row, steps) for row in self.rows)) > self._room:
             self._drop_prefixes()
-            if missing > self._room:
+            if missing > self._room and self._paused:
+                self._freed += self._paused.popitem()[1].pages
+            elif missing > self._room:
                 newest = self.rows.pop()
                 self._freed += newest.pages
                 self._waiting.appendleft(newest.draft)
         for row in self.rows if missing else ():
-            row.pages.extend(self._take(_pages_after(row.draft, steps) - len(row.pages)))
+            row.pages.extend(self._take(_lacking(row, steps)))
 
     def _admit(self, steps: int) -> tuple[list[Prefix], list[BatchRow]]:
         new, running = [], len(self.rows)
@@ -87,19 +104,21 @@ class Scheduler:
         room = self._room - sum(_claim(row.draft) - len(row.pages) for row in self.rows)
         while self._waiting and len(self.rows) < self._max_rows:
             tokens = prefix_of(draft := self._waiting[0])
-            room -= _claim(draft) + (0 if tokens in self._prefixes else pages_for(len(tokens)))
+            held = len(self._paused[draft].pages) if draft in self._paused else 0
+            room -= max(0, _claim(draft) - held) + (0 if tokens in self._prefixes else pages_for(len(tokens)))
             if room < 0:
                 break
             if tokens not in self._prefixes:
                 self._prefixes[tokens] = Prefix(tokens, self._take(pages_for(len(tokens))))
                 new.append(self._prefixes[tokens])
-            pages = self._take(_pages_after(draft, steps))
-            self.rows.append(BatchRow(self._waiting.popleft(), self._prefixes[tokens], pages))
+            row = self._paused.pop(self._waiting.popleft(), None) or BatchRow(draft, self._prefixes[tokens], array("i"))
+            row.pages.extend(self._take(_lacking(row, steps)))
+            self.rows.append(row)
         return new, self.rows[running:]
 
     def _drop_prefixes(self, but: tuple[int, ...] | None = None) -> None:
         """Free those that no row uses."""
-        used = {row.prefix for row in self.rows}
+        used = {row.prefix for row in (*self.rows, *self._paused.values())}
         for prefix in [prefix for prefix in self._prefixes.values() if prefix not in used and prefix.tokens != but]:
             self._freed += self._prefixes.pop(prefix.tokens).pages
 
@@ -116,6 +135,10 @@ class Scheduler:
 
 def _pages_after(draft: Draft, steps: int) -> int:
     return pages_for(min(draft.fed + steps, draft.request.max_tokens))
+
+
+def _lacking(row: BatchRow, steps: int) -> int:
+    return max(0, _pages_after(row.draft, steps) - len(row.pages))
 
 
 def _claim(draft: Draft) -> int:

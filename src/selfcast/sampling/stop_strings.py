@@ -17,8 +17,8 @@ class StopStrings:
         self._endings = {_BROKEN, *(string[-1] for string in strings)}
         self._may_end: dict[int, bool] = {}
 
-    def completed_by(self, tokens: Sequence[int]) -> bool:
-        """Whether the last token completes a stop string. Most tokens cannot, and cost only a look-up."""
+    def completed_by(self, tokens: Sequence[int], start: int = 0) -> bool:
+        """Whether the last token completes a stop string, from `start` on. Most cannot, and cost only a look-up."""
         if (token := tokens[-1]) not in self._may_end:
             # The second copy keeps the space that the token may begin with.
             self._may_end[token] = not self._endings.isdisjoint(self._decode([token, token]))
@@ -26,6 +26,6 @@ class StopStrings:
             return False
         # Some tokenizers garble a whole run of bytes that begins within a character.
         for size in range(self._window, self._window + _LONGEST_CHARACTER):
-            if not (text := self._decode(tokens[-size:])).startswith(_BROKEN):
+            if not (text := self._decode(tokens[max(start, len(tokens) - size) :])).startswith(_BROKEN):
                 break
         return any(string in text for string in self._strings)

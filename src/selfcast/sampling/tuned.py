@@ -17,6 +17,7 @@ from selfcast.models.prefix_tree import Indices, PrefixTree
 from selfcast.models.tree_attention import split_prompts, tree_attention, tree_hidden_states
 from selfcast.sampling.base import Advance
 from selfcast.sampling.cache import Cache, Step
+from selfcast.sampling.catching_up import catch_up
 from selfcast.sampling.draft import Draft
 from selfcast.sampling.drawing import draw_mixed
 from selfcast.sampling.graph_cache import MOST_PAGES, GraphCache, Graphs
@@ -61,7 +62,7 @@ class TunedPath:
             pages = max(least, min(max(most, 2 * pages), self._limit))
             self._cache = None  # The old cache and the new one may not fit together.
             self._cache = GraphCache(self._graphs, pages) if self._graphs else Cache(self._policy, pages)
-            self._scheduler = Scheduler(pages, self._max_rows)
+            self._scheduler = Scheduler(pages, self._max_rows, keeps_paused=not self._states)
             self._scheduler.add(in_flight)
 
     def running(self) -> AbstractContextManager[None]:
@@ -73,7 +74,11 @@ class TunedPath:
         assert self._cache
         longest_row = max((row.draft.fed for row in self._scheduler.rows), default=0)
         steps = min(max_steps, self._cache.steps_per_sync(longest_row))
-        fills, rows, states = _fills(*self._scheduler.plan(steps)), self._scheduler.rows, self._states
+        prefixes, admitted = self._scheduler.plan(steps)
+        if behind := [row for row in admitted if row.cached]:
+            catch_up(self._model, self._cache, self._policy.geometry, behind)
+        fills = _fills(prefixes, [row for row in admitted if not row.cached])
+        rows, states = self._scheduler.rows, self._states
         if states:
             rows, unread = states.seat(rows)
             fills += [_Fill(tokens, [], len(tokens), seats=seats) for tokens, seats in unread.items()]

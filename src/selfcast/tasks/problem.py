@@ -3,6 +3,7 @@
 import json
 import string
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,6 +29,17 @@ class Problem:
     given_as_text: bool = False  # `history` came from other columns, so reward functions get text, not messages
     literal_answer: str = ""  # the list that `answer` was taken from, which for `python-value` is the answer
     dataset: str = ""  # its set's short name, where a run has several training sets or several held-out sets
+    setting: str = ""  # a digest of its row, where only the environment tells it from other problems
+
+    @property
+    def tools(self) -> list[dict[str, Any]]:
+        """The JSON schemas in its `tools` column, which may hold them as text. Anything else there is no tool."""
+        with suppress(ValueError, TypeError, KeyError, AttributeError):
+            tools = json.loads(given) if isinstance(given := self.columns.get("tools") or [], str) else given
+            tools = [json.loads(tool) if isinstance(tool, str) else _without_nulls(tool) for tool in tools]
+            functions = [tool.get("function", tool) for tool in tools]
+            return [{"type": "function", "function": {"name": one["name"], **one}} for one in functions]
+        return []
 
     @property
     def question(self) -> str:
@@ -66,12 +78,19 @@ class Problem:
     @property
     def key(self) -> str:
         """The text's words and marks, one space apart, so problems that differ only in spacing have the same key."""
-        text = self.whole_text
+        text = self.whole_text + self.setting
         others = text.encode(errors="surrogatepass").translate(None, _WORDS_AND_SPACES).decode(errors="surrogatepass")
         for character in set(others):
             if not character.isalnum():
                 text = text.replace(character, f" {character} ")
         return " ".join(text.split())
+
+
+def _without_nulls(value: Any) -> Any:
+    """A table gives each schema the fields of all the others, as nulls."""
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return value
 
 
 def message_text(message: Message) -> str:

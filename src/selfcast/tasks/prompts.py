@@ -3,6 +3,7 @@
 Control tokens come only from templates, the program's own text and templated problems. All other text is escaped.
 """
 
+import json
 from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
@@ -20,6 +21,16 @@ from selfcast.tasks.thinking import (
     thinking_opened_by,
     without_closed_thinking,
 )
+
+Schema = dict[str, Any]  # It describes a tool to the model.
+
+_TOOLS_IN_WORDS = """You may call these tools:
+{tools}
+
+To call one, write this and end your reply. Its result comes in the next message.
+<tool_call>
+{"name": "the tool's name", "arguments": {"an argument's name": "its value"}}
+</tool_call>"""
 
 
 class Prompt(NamedTuple):
@@ -47,6 +58,11 @@ class Prompter:
         self.end_token = min(own_end)  # It is written when the program itself ends a rollout.
         if config.template_options and not self.chat:
             raise SelfcastError("prompt.template_options is set, but no chat template is in use: set prompt.chat=true")
+        self.template_has_tools = self.chat and "tools" in str(tokenizer.chat_template)
+
+    def tools_of(self, problem: Problem) -> list[Schema]:
+        """The tools that a solution prompt describes."""
+        return problem.tools if self._config.tools_column and "tools" not in self._config.template_options else []
 
     def solution_text(self, problem: Problem, hints: Sequence[str] = ()) -> str:
         return unescaped("".join(self._solution(problem, hints)))
@@ -93,7 +109,7 @@ class Prompter:
         if hints:
             hint = f"These notions may help: {', '.join(hints)}."
             question += f"\n\n{self._controls.escape(hint) if problem.templated else hint}"
-        text, opened = self._asking(problem, self._solution_template(problem), question)
+        text, opened = self._asking(problem, self._solution_template(problem), question, self.tools_of(problem))
         thinking = opened.written if opened else ""
         text = text.removesuffix(thinking)
         if problem.templated:
@@ -113,19 +129,23 @@ class Prompter:
         asks_already = "\\boxed" in wanted and "\\boxed" in problem.whole_text
         return f"{{problem}}\n\n{wanted}" if wanted and not asks_already else "{problem}"
 
-    def _asking(self, problem: Problem, template: str, question: str) -> tuple[str, OpenThinking | None]:
+    def _asking(
+        self, problem: Problem, template: str, question: str, tools: Sequence[Schema] = ()
+    ) -> tuple[str, OpenThinking | None]:
         """The escaped prompt up to the reply, and the thinking that it opens."""
         if problem.templated:
             parts = _parts(problem)
             text = parts.before + template.replace("{problem}", question) + parts.after
             return text, thinking_opened_by(text)
         messages = self._messages(problem, template.replace("{problem}", self._controls.escape(question)))
+        if tools and not self.template_has_tools:
+            messages, tools = _with_tools_in_words(messages, self._controls.escape(tools)), ()
         if not self.chat:
             text = "\n\n".join(message["content"] for message in messages)
             ends_as_given = question[-1:].isspace() and template.endswith("{problem}")
             text += "" if ends_as_given else "\n"
             return text, thinking_opened_by(unescaped(text))
-        text = self._apply_template(messages, add_generation_prompt=True)
+        text = self._apply_template(messages, add_generation_prompt=True, tools=tools)
         after_messages = text.rsplit(messages[-1]["content"].strip() or "\n", 1)[-1]
         return text, open_thinking(after_messages) or thinking_opened_by(text)
 
@@ -146,13 +166,13 @@ class Prompter:
         tokens = self.encode(text)
         return tokens if (self.chat and not templated) or tokens[:1] == self._bos else self._bos + tokens
 
-    def _apply_template(self, messages: list[Message], add_generation_prompt: bool) -> str:
+    def _apply_template(
+        self, messages: list[Message], add_generation_prompt: bool, tools: Sequence[Schema] = ()
+    ) -> str:
+        options = self._config.template_options | ({"tools": self._controls.escape(tools)} if tools else {})
         with explained(f"the chat template of {self._model} failed", Exception):
             return self._tokenizer.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                **self._config.template_options,
+                messages, tokenize=False, add_generation_prompt=add_generation_prompt, **options
             )
 
     def _turn_end(self) -> set[int]:
@@ -161,6 +181,13 @@ class Prompter:
         after = self._apply_template(messages, add_generation_prompt=False).rpartition("REPLY")[2]
         added = self._tokenizer.added_tokens_decoder
         return set([token for token in self.encode(after) if token in added and added[token].special][:1])
+
+
+def _with_tools_in_words(messages: Sequence[Message], tools: Sequence[Schema]) -> list[Message]:
+    """They go into the first message, whichever role it has, since not every template takes a system message."""
+    listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
+    first, *others = messages
+    return [first | {"content": f"{_TOOLS_IN_WORDS.replace('{tools}', listed)}\n\n{first['content']}"}, *others]
 
 
 def _parts(problem: Problem) -> Templated:

@@ -21,7 +21,7 @@ _TOO_LOW, _TOO_HIGH = 1 / 8, 15  # These are multiples of the usual rate.
 _THINKING_TOKENS = 4096
 
 
-def adapted(config: Config, description: ModelDescription, prompter: Prompter) -> Config:
+def adapted(config: Config, description: ModelDescription) -> Config:
     """Fill in `lr` and `max_new_tokens` where they are unset, and warn of a rate that is far from the usual one."""
     parameters, chosen = skeleton(description).num_parameters(), Settings()
     usual = usual_rate(parameters, bool(config.lora.rank))
@@ -33,7 +33,7 @@ def adapted(config: Config, description: ModelDescription, prompter: Prompter) -
     elif parameters >= _TOY_MODEL and not _TOO_LOW < config.lr / usual < _TOO_HIGH:
         outcome = "learn very slowly" if config.lr < usual else "collapse"
         log.warning(f"lr is {config.lr:g}, but {usual:g} is usual for {kind}. The run may {outcome}: see --lr.")
-    if "max_new_tokens" not in config.model_fields_set and _thinks(config, description, prompter):
+    if "max_new_tokens" not in config.model_fields_set and _thinks(config, description):
         room = (description.context_length or 2 * _THINKING_TOKENS) // 2  # The other half is for the prompt.
         chosen["max_new_tokens"] = limit = max(config.max_new_tokens, min(_THINKING_TOKENS, room))
         log.info(f"The model thinks before it answers, so a rollout may have {limit:,} tokens (--max-new-tokens).")
@@ -46,9 +46,10 @@ def usual_rate(parameters: int, lora: bool) -> float:
     return float(f"{rate * (_LORA_FACTOR if lora else 1):.0e}")
 
 
-def _thinks(config: Config, description: ModelDescription, prompter: Prompter) -> bool:
+def _thinks(config: Config, description: ModelDescription) -> bool:
     """Go by a rendered prompt: a template may name `<think>` only to drop earlier thinking from a history."""
     problem = Problem("What is 1 + 1?", "2", "an example")
+    prompter = Prompter(description.tokenizer, description.end_tokens, config.prompt)  # It describes no tools.
     text = prompter.solution_text(problem)
     if open_thinking(prompter.reply_opening(problem)) or answer_channel(text):
         return True

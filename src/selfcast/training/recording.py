@@ -20,12 +20,13 @@ from selfcast.runs.diagnosis import PATIENCE, diagnose, first_look
 from selfcast.runs.folder import Metrics, RunFolder
 from selfcast.runs.measures import set_metric
 from selfcast.runs.records import RAN_OUT, Record
+from selfcast.tools.turns import tool_counts
 from selfcast.training.listeners import Listener, tell
 
 log = logging.getLogger(__name__)
 
 _MAX_SKIPPED_STEPS = 5  # So many steps in a row with a gradient that is not finite stop the run.
-_EVALUATED = "reward", "accuracy", "length", "cut_off_share", "ungraded_share"
+_EVALUATED = "reward", "accuracy", "length", "turns", "cut_off_share", "ungraded_share"
 
 
 class Recorder:
@@ -34,6 +35,7 @@ class Recorder:
     def __init__(self, config: Config, folder: RunFolder, judge: Judge) -> None:
         self._config, self._folder, self._judge, self._forecasts = config, folder, judge, ForecastRecords(config)
         self._totals: Metrics = {"problems_seen": 0, "generated_tokens": 0, "seconds": 0.0}
+        self._totals |= {"tool_calls": 0, "tool_errors": 0} if config.tools.enabled else {}
         self._listeners: Sequence[Listener] = ()
         self._reported: set[str] = set()
         self.step = 0
@@ -77,6 +79,7 @@ class Recorder:
         self.pending = {name: value for name, value in metrics.items() if value is not None}
         tokens = sum(group.tokens for group in groups) + sum(record["forecast_tokens"] for record in records)
         added = {"problems_seen": len(groups), "generated_tokens": tokens, "seconds": time.perf_counter() - started}
+        added |= tool_counts(turn for group in groups for one in group.trajectories for turn in one.turns or ())
         self._totals = {name: total + added[name] for name, total in self._totals.items()}
 
     def append(self, evaluation: Metrics) -> None:
@@ -130,7 +133,9 @@ def rollout_metrics(groups: Sequence[Group]) -> Metrics:
     }
     if rollouts and all(one.correct is not None for one in rollouts):
         metrics["accuracy"] = fmean(bool(one.correct) for one in rollouts)
-    if sampled := sum(len(one.logprobs) for one in rollouts):
+    if talks := [one.turns for one in rollouts if one.turns]:
+        metrics["turns"] = fmean(sum(turn.role == "assistant" for turn in turns) for turns in talks)
+    if sampled := sum(one.generated for one in rollouts if one.logprobs):
         metrics["entropy"] = -sum(sum(one.logprobs) for one in rollouts) / sampled
     for name in dict.fromkeys(name for one in rollouts for name in one.rewards):
         if values := [value for one in rollouts if (value := one.rewards.get(name)) is not None]:
@@ -176,7 +181,9 @@ def group_record(group: Group, kept: bool, signal: bool) -> Record:
 
 def _rollout_record(one: Trajectory) -> Record:
     verdict = {name: getattr(one, name) for name in ("reward", "correct", "answer", "fault", "reason")}
-    parts = {"rewards": dict(one.rewards)} | ({"extras": dict(one.extras)} if one.extras else {})
+    parts: Record = {"rewards": dict(one.rewards)} | ({"extras": dict(one.extras)} if one.extras else {})
+    parts |= {} if one.turns is None else {"turns": [turn.record for turn in one.turns]}
+    parts |= {"observation": one.observation} if one.observation else {}
     return {"text": one.text, "tokens": len(one.tokens), "stop": one.stop, **verdict, **parts}
 
 

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _EDITS = {
     "reward code": "the reward's code has changed",
+    "tool code": "a tool's or the environment's code has changed",
     "plug-in code": "a plug-in's code has changed",
     "training grading": "the training problems' tests, options or other columns have changed",
     "held-out grading": "the held-out problems' tests, options or other columns have changed",

@@ -26,6 +26,8 @@ from selfcast.tasks.data.dataset import Dataset
 from selfcast.tasks.data.splits import Splits
 from selfcast.tasks.problem import Problem
 from selfcast.tasks.prompts import Prompter
+from selfcast.tools.prompting import make_prompter
+from selfcast.tools.toolbox import Toolbox
 from selfcast.training.defaults import adapted
 from selfcast.training.memory import Machine, Sizes, estimate
 from selfcast.training.plugins import Plugins
@@ -47,12 +49,14 @@ class Setup:
     writer: ForecastWriter
     judge: Judge
     plugins: Plugins
+    toolbox: Toolbox | None
     loaded: LoadedModel | None = None  # Its copy, which `model` describes, is written when the run is claimed.
 
     @property
     def fingerprints(self) -> dict[str, str]:
         """Digests of all that a resume must find unchanged, other than the settings."""
         code = {"reward code": self.judge.fingerprint, "plug-in code": self.plugins.fingerprint}
+        code["tool code"] = self.toolbox.fingerprint if self.toolbox else None
         return self.splits.fingerprints | {name: digest for name, digest in code.items() if digest}
 
     def overview(self, hardware: str | None = None) -> str:
@@ -69,20 +73,22 @@ class Setup:
         )
 
 
-def prepare(config: Config, splits: Splits, judge: Judge, plugins: Plugins) -> Setup:
+def prepare(config: Config, splits: Splits, judge: Judge, plugins: Plugins, toolbox: Toolbox | None = None) -> Setup:
     device = pick_device(config.compute.device)
     loaded = LoadedModel(config.model) if isinstance(config.model, StandIn) else None
     if loaded:
         model, config = describe_loaded(loaded, config.folder / START), _with_its_lora(config, loaded)
     else:
         model = describe_model(starting_model(config.model, config.folder))
-    prompter = Prompter(model.tokenizer, model.end_tokens, config.prompt)
-    config = adapted(config, model, prompter)
+    prompter = make_prompter(model.tokenizer, model.end_tokens, config.prompt, toolbox)
+    config = adapted(config, model)
     writer = ForecastWriter(Conditions.of(config), prompter)
     limit, needed, reason = _prompt_limit(config, model, prompter, writer, splits.training[0])
 
     def fitting(dataset: Dataset, name: str) -> Dataset:
         _require_known_tokens(dataset, model, prompter)
+        if toolbox:
+            toolbox.require_environments(dataset)
         kept = without_overlong(dataset, lambda problem: len(prompter.solution_prompt(problem)), limit, reason)
         if kept and (emptied := [one for one, size in kept.set_sizes.items() if not size]):
             raise SelfcastError(f"no problem of {emptied[0]} is usable: {reason}")
@@ -95,7 +101,8 @@ def prepare(config: Config, splits: Splits, judge: Judge, plugins: Plugins) -> S
     config = _with_its_engine(config, model, device, dtype, longest)
     conditions = decided(Conditions.of(config), prompter, training[:: max(1, len(training) // _LOOKED_AT)])
     splits = Splits(training, held_out)
-    return Setup(config, model, prompter, splits, device, dtype, longest, conditions, writer, judge, plugins, loaded)
+    parts = conditions, writer, judge, plugins, toolbox, loaded
+    return Setup(config, model, prompter, splits, device, dtype, longest, *parts)
 
 
 def _by_set(dataset: Dataset) -> str:

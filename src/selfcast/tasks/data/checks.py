@@ -55,7 +55,7 @@ def why_ungradable(problem: Problem) -> str | None:
 
 def _fault(problem: Problem) -> str | None:
     answer, rubric = problem.answer, problem.rubric
-    if not problem.text:
+    if not (problem.text or problem.setting):
         return "empty_problem"
     if len(problem.text) < 16 and problem.history is None and _TOTAL.fullmatch(problem.text):
         return "total_row"

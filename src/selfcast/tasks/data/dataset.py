@@ -111,7 +111,8 @@ class Dataset(Sequence[Problem]):
             for problem in problems:
                 answer = _ZERO_DECIMALS.sub("", problem.answer) if "." in problem.answer else problem.answer
                 try:
-                    entry = _digest(problem.key), _digest(answer), len(problem.whole_text.encode())
+                    size = len(problem.whole_text.encode()) + 4 * len(ascii(problem.columns.get("tools") or "")[2:])
+                    entry = _digest(problem.key), _digest(answer), size
                 except UnicodeEncodeError:
                     raise SelfcastError(f"{problem.source} contains invalid Unicode (a lone surrogate)") from None
                 entries.extend((store.add(problem), *entry, grading_digest(problem, with_columns)))

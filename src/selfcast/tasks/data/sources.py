@@ -5,16 +5,19 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from selfcast.config.data import DatasetConfig
 from selfcast.config.in_memory import StandIn, bare_name, data_location, is_stand_in
 from selfcast.config.reward import RewardConfig
+from selfcast.config.tools import SEEDS
 from selfcast.errors import SelfcastError, explained
 from selfcast.tasks.data import arithmetic
 from selfcast.tasks.data.benchmarks import BENCHMARKS, SUITES, Hub, benchmark_name
 from selfcast.tasks.data.columns import ANSWER_NAMES, PROBLEM_NAMES, is_among, plain_name
+from selfcast.tasks.data.episodes import episodes, seed_rows
 from selfcast.tasks.data.files import SUFFIXES, Row, file_kind, read_rows
 from selfcast.tasks.data.finding import (
     ALL,
@@ -69,6 +72,8 @@ class Source:
             return cls(location)
         if os.path.exists(path):  # noqa: PTH110 (it takes names that are too long)
             return cls(_short_name(_absolute(path)), path=_absolute(path))
+        if location == SEEDS:
+            return cls(SEEDS, in_memory=seed_rows())
         if benchmark := benchmark_name(name):
             if stands_in and not (stand_in and Path(stand_in).expanduser().exists()):
                 raise SelfcastError(f"{stand_in!r}, given for {benchmark}, does not exist")
@@ -100,12 +105,17 @@ class Source:
         return config.model_copy(update={"eval_split": split}) if split else None
 
     def problems(
-        self, purpose: Purpose, config: DatasetConfig, reward: RewardConfig, count: int | None = None
+        self,
+        purpose: Purpose,
+        config: DatasetConfig,
+        reward: RewardConfig,
+        count: int | None = None,
+        for_environment: bool = False,
     ) -> Iterator[Problem]:
         """`count` is how many to generate for evaluation."""
         grader = reward.grader or (BENCHMARKS[self.benchmark].grader if self.benchmark else None)
         uses_grader = reward.uses_grader
-        for problem in self._as_stored(purpose, config, uses_grader, count):
+        for problem in self._as_stored(purpose, config, uses_grader, count, for_environment):
             if not uses_grader:
                 problem = problem.replaced(rubric=None)
             elif problem.rubric and grader and grader != problem.rubric.grader:
@@ -167,7 +177,12 @@ class Source:
         return {str(name): rows for name, rows in given.items()} if isinstance(given, Mapping) else {}
 
     def _as_stored(
-        self, purpose: Purpose, config: DatasetConfig, need_answers: bool, count: int | None
+        self,
+        purpose: Purpose,
+        config: DatasetConfig,
+        need_answers: bool,
+        count: int | None,
+        for_environment: bool = False,
     ) -> Iterator[Problem]:
         if self.generated:
             self._require_only_split(WantedSplit.of(purpose, config))
@@ -176,10 +191,10 @@ class Source:
                 if purpose == "evaluation"
                 else arithmetic.training_problems(config.seed)
             )
+        layout = BENCHMARKS[self.benchmark].layout if self.benchmark else None
+        read = partial(to_problems, config=config, need_answers=need_answers, expected=layout)
         for rows in self._included(purpose, config):
-            yield from to_problems(
-                rows, config, need_answers, BENCHMARKS[self.benchmark].layout if self.benchmark else None
-            )
+            yield from episodes(rows, config, read) if for_environment else read(rows)
 
     def _included(self, purpose: Purpose, config: DatasetConfig) -> Tables:
         if self.generated:

@@ -44,8 +44,9 @@ def load_splits(config: Config) -> Splits:
         source.require_trainable(config.dataset)
     held_out = _given_held_out(config, sources) if config.eval.every else {}
     evaluated = Dataset.joined(held_out)
+    plays = bool(config.tools.environment)
     training = {
-        name: report(trainable(source, "training", config.dataset, config.reward, evaluated), name)
+        name: report(trainable(source, "training", config.dataset, config.reward, evaluated, plays), name)
         for name, source in sources.items()
     }
     if config.eval.every and not config.eval.data and training.keys() - held_out.keys():
@@ -77,19 +78,26 @@ def _named_sources(locations: str | list[str], setting: str, given_as: str) -> d
 def _given_held_out(config: Config, training: Mapping[str, Source]) -> dict[str, Dataset]:
     """The sets in `eval.data`, or else those that the training sets bring with them."""
     sources = _named_sources(config.eval.data, "eval.data", "--set eval.data={}") if config.eval.data else training
-    held_out = {}
+    held_out, plays = {}, bool(config.tools.environment)
     for name, source in sources.items():
         if settings := config.dataset if config.eval.data else source.own_held_out(config.dataset):
-            problems = source.problems("evaluation", settings, config.reward, config.eval.problems)
+            problems = source.problems("evaluation", settings, config.reward, config.eval.problems, plays)
             held_out[name] = report(without_repeats(checked(problems, config.reward)), name)
     return held_out
 
 
 def trainable(
-    source: Source, purpose: Purpose, config: DatasetConfig, reward: RewardConfig, evaluated: Iterable[Problem]
+    source: Source,
+    purpose: Purpose,
+    config: DatasetConfig,
+    reward: RewardConfig,
+    evaluated: Iterable[Problem],
+    for_environment: bool = False,
 ) -> Dataset:
     """Generated problems keep their repeats: the easy ones are few, and are meant to recur."""
-    problems = without_overlap(checked(source.problems(purpose, config, reward), reward), evaluated)
+    problems = without_overlap(
+        checked(source.problems(purpose, config, reward, None, for_environment), reward), evaluated
+    )
     return problems if source.generated else without_repeats(problems)
 
 

@@ -50,6 +50,9 @@ class TwinIndex:
             problems = with_progress(problems.without_rows(), "looking for twins", len(problems))
         for problem in problems:
             system, body, question = wording_of(problem)
+            if problem.setting:
+                system, body = [], [problem.setting.encode()]
+                question = body
             text = joined(body)
             entries += _hash(joined(system) + text if system else text)
             entries += _hash(text if question == body else joined(question))
