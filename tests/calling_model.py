@@ -68,7 +68,7 @@ def make_calling_model(folder, style="qwen", architecture="llama", **overrides):
         model.get_input_embeddings().weight[:, 0] = 12
         model.get_output_embeddings().weight[:, 0] = 0
         model.get_output_embeddings().weight[len(tokenizer) - 3 : len(tokenizer), 0] = 1.1
-        model.get_output_embeddings().weight[TURN_END, 0] = 1.15
+        model.get_output_embeddings().weight[TURN_END, 0] = 1.3
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

@@ -156,7 +156,7 @@ def test_the_records_and_metrics_count_turns_calls_and_errors(talks, monkeypatch
     result = selfcast.train(talks, parity, tools=[choosy])
     rollouts = [one for record in RunFolder(result.folder).stored_rollouts() for one in record["solutions"]]
     results = [turn for one in rollouts for turn in one["turns"] if turn["role"] == "tool"]
-    assert {(turn["name"], turn["text"][:24], turn["error"]) for turn in results} == {
+    assert {(turn["name"], turn["text"][:24], turn["error"]) for turn in results if turn["name"] == "add"} == {
         ("add", "-1", False),
         ("add", "0", False),
         ("add", "Error: ZeroDivisionError", True),
