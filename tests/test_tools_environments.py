@@ -28,7 +28,7 @@ def games(settings, caller):
 @pytest.fixture
 def game():
     class Game:
-        made, closed = [], []  # noqa: RUF012
+        made, closed = [], []
 
         def __init__(self):
             self.made.append(self)

@@ -93,8 +93,8 @@ class Conversation:
             stop="length" if self._is_out_of_turns else trajectory.stop,
             turns=tuple(self._turns),
             observation=self._observation,
-            fault=fault and fault.kind,
-            reason=fault and fault.message,
+            fault=fault.kind if fault else None,
+            reason=fault.message if fault else None,
         )
         attempt = trajectory.attempt(self.plan.problem, "")
         return trajectory, replace(attempt, environment=self._seat.environment, outcome=self._outcome)
