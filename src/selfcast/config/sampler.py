@@ -30,6 +30,10 @@ class SamplingConfig(Section):
 class SamplerConfig(Section):
     engine: Literal["auto", "embedded", "vllm", "vllm-server"] = "auto"
     """The built-in sampler, vLLM in each training process, or your vLLM server. `auto` [chooses](vllm.md)."""
+    carry_steps: NonNegativeInt = 0
+    """The longest rollouts [go on](long-responses.md) in up to so many later steps, rather than keep one waiting."""
+    ahead: bool = False
+    """Sample each step with the weights from before the last update, so that a `vllm-server` works during it."""
     memory_share: Annotated[float, Field(gt=0, lt=1)] = 0.8
     """`vllm`: the share that it takes, while it samples, of the GPU memory that the training state leaves."""
     eager: bool = False

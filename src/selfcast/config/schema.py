@@ -151,4 +151,10 @@ class Config(Section):
             raise ValueError("maxrl takes no negative reward, which reward.overlong_tokens can give")
         if self.steering.enabled and (self.instant.enabled or not self.forecast.enabled):
             raise ValueError("steering needs forecast.enabled and not instant.enabled, as in method mapr-efficient")
+        if (self.sampler.carry_steps or self.sampler.ahead) and (
+            self.tools.enabled or self.steering.enabled or self.dynamic_sampling.enabled
+        ):
+            raise ValueError(
+                "sampler.carry_steps and sampler.ahead do not work with tools, steering or dynamic sampling"
+            )
         return self

@@ -15,6 +15,7 @@ from selfcast.distributed import ranks
 from selfcast.interruption import interruptible
 from selfcast.rewards.judge import Attempt, Judgement
 from selfcast.rollouts.conversation import conversations
+from selfcast.rollouts.flight import Flight, Underway
 from selfcast.rollouts.settings import Purpose, Sampling
 from selfcast.rollouts.turn_taking import take_turns
 from selfcast.rollouts.values import Group, Plan, Trajectory
@@ -26,6 +27,7 @@ __all__ = ["Judging", "Purpose", "Runner", "Sampling"]
 
 Judging = Callable[[Sequence[Attempt]], list[Judgement]]
 _Judged = tuple[tuple[Trajectory, ...], list[Judgement]]
+_NOTHING = Request((), 0, 0, ())
 
 
 class Runner:
@@ -46,25 +48,19 @@ class Runner:
         """A group for each plan, in order and without rewards. A forecast is written without tools."""
         if isinstance(self.prompter, ToolPrompter) and sampling.purpose != Purpose.FORECASTS:
             return self._converse(self.prompter, plans, sampling, lambda _: [])[0]
-        return self._complete(plans, sampling)
+        with progress.phase("sampling"):
+            return [self.group(one, sampling) for one in self.fly(self.underway(plans, sampling), sampling).land()]
 
-    @progress.phase("sampling")
-    def _complete(self, plans: Sequence[Plan], sampling: Sampling) -> list[Group]:
-        requests = {at: self._request(plan, sampling) for at, plan in enumerate(plans) if plan.rollouts}
-        groups = [Group(plan) for plan in plans]
-        try:
-            waiting = dict(
-                zip(self._sampler.submit([*requests.values()], sampling.distribution), requests, strict=True)
-            )
-            while waiting:
-                for ticket, completions in self._sampler.poll().items():
-                    at = waiting.pop(ticket)
-                    trajectories = (self._trajectory(plans[at], requests[at], one, sampling) for one in completions)
-                    groups[at] = Group(plans[at], tuple(trajectories))
-        except BaseException:
-            self._sampler.cancel()
-            raise
-        return groups
+    def underway(self, plans: Sequence[Plan], sampling: Sampling) -> list[Underway]:
+        return [Underway(plan, self._request(plan, sampling) if plan.rollouts else _NOTHING) for plan in plans]
+
+    def fly(self, groups: Sequence[Underway], sampling: Sampling, most: int | None = None) -> Flight:
+        """Each unfinished rollout gets at most `most` more tokens."""
+        return Flight(self._sampler, groups, sampling.distribution, most)
+
+    def group(self, finished: Underway, sampling: Sampling) -> Group:
+        plan, request = finished.plan, finished.request
+        return Group(plan, tuple(self._trajectory(plan, request, one, sampling) for one in finished.completions))
 
     @progress.phase("rewarding")
     def reward(

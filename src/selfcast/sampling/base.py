@@ -48,14 +48,14 @@ class BaseSampler(ABC):
         self._queued |= submitted
         return list(submitted)
 
-    def poll(self, max_steps: int | None = None) -> dict[int, list[Completion]]:
+    def poll(self, max_steps: int | None = None, keeps_weights: bool = False) -> dict[int, list[Completion]]:
         empty = [ticket for ticket, (request, _) in self._queued.items() if not request.samples]
         if empty or not (self._queued or self._begun):
             for ticket in empty:
                 del self._queued[ticket]
             return {ticket: [] for ticket in empty}
         try:
-            if not self._is_apart:
+            if not (self._is_apart or keeps_weights):
                 self._take_weights()
             with ranks.alone() if self._is_apart else nullcontext():
                 sample = partial(self._sample, self._share_out(), sys.maxsize if max_steps is None else max_steps)

@@ -32,7 +32,7 @@ class Draft:
         version: int,
     ) -> None:
         self.ticket, self.request, self.distribution = ticket, request, distribution
-        self.seed = [index, *request.seed]
+        self.seed = [request.first + index, *request.seed]
         self.tokens: list[int] = []
         self.finished = not request.max_tokens
         self.is_paused = False  # It has finished a turn, and another may follow.
@@ -45,6 +45,9 @@ class Draft:
         self._restrictions: dict[int, Allowed] = {}
         self._versions: list[Stretch] = []
         self._uniforms = _NO_NUMBERS
+        if begun := request.begun:
+            self.tokens, self._logprobs, self._versions = list(begun.tokens), list(begun.logprobs), list(begun.versions)
+            self.fed = len(self.tokens)
         self._insert()
 
     @property

@@ -28,6 +28,8 @@ class Request:
     stop: tuple[str, ...] = ()  # The token that completes one of these strings is a completion's last.
     stop_loops: bool = False
     has_turns: bool = False  # Its one completion, if it ends of itself, waits for `go_on` or `let_go`.
+    first: int = 0  # Its completions have the places from this one on in their group, and those places' random numbers.
+    begun: "Completion | None" = None  # Its one completion goes on from these tokens, which count towards `max_tokens`.
 
 
 class Stretch(NamedTuple):
@@ -59,12 +61,13 @@ class Sampler(Protocol):
         """Queue the requests behind those in flight, and return a ticket for each. Nothing is sampled yet."""
         ...
 
-    def poll(self, max_steps: int | None = None) -> dict[int, list[Completion]]:
+    def poll(self, max_steps: int | None = None, keeps_weights: bool = False) -> dict[int, list[Completion]]:
         """Sample with the policy's current weights until a request has all its completions, and return the finished
         requests by ticket. The result is empty if nothing is in flight.
 
         Several ranks each finish their whole share before they exchange results, so that they wait for one another
         only once. `max_steps` ends a poll after that many decoding steps, even if nothing has finished.
+        With `keeps_weights`, an engine that has its own copy goes on with the weights of the last poll.
         """
         ...
 

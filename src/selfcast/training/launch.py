@@ -29,6 +29,7 @@ from selfcast.runs.checkpoints import load_state
 from selfcast.runs.folder import Metrics, RunFolder
 from selfcast.runs.trackers import tracking
 from selfcast.sampling.engines import open_sampler, require_engine
+from selfcast.training.backlog import Backlog
 from selfcast.training.listeners import Listener
 from selfcast.training.loop import Trainer
 from selfcast.training.memory import Machine, Sizes, beside_activations, reshards
@@ -118,11 +119,12 @@ def _trainer(
     config = setup.config
     selector = DynamicSampling(chooser) if config.dynamic_sampling.enabled else chooser
     forecasts = ForecastTraining(config, setup.writer, runner, learner)
-    recorder = Recorder(config, folder, setup.judge)
+    recorder, backlog = Recorder(config, folder, setup.judge), Backlog(config, problems, runner)
     parts: dict[str, Part] = {
         "problems": problems,
         "selector": selector,
         "runner": runner,
+        "backlog": backlog,
         "forecasts": forecasts,
         "recorder": recorder,
     }
@@ -130,7 +132,7 @@ def _trainer(
     if start.checkpoint:
         saver.load(start.checkpoint)
     held_out, judge, advantage = setup.splits.held_out, setup.judge, setup.plugins.advantage
-    return Trainer(config, held_out, selector, runner, judge, advantage, learner, forecasts, recorder, saver)
+    return Trainer(config, held_out, selector, runner, backlog, judge, advantage, learner, forecasts, recorder, saver)
 
 
 def _selector(setup: Setup, problems: Problems, runner: Runner, policy: Policy) -> Selector:

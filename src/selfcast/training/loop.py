@@ -14,9 +14,10 @@ from selfcast.method.advantages import Advantage
 from selfcast.method.selectors import Selector
 from selfcast.models.distribution import Distribution
 from selfcast.rollouts.runner import Judging, Purpose, Runner, Sampling
-from selfcast.rollouts.values import Plan
+from selfcast.rollouts.values import Group, Plan
 from selfcast.runs.folder import Metrics
 from selfcast.tasks.problem import Problem
+from selfcast.training.backlog import Backlog
 from selfcast.training.examples import to_examples
 from selfcast.training.recording import Recorder, evaluation_metrics, rollout_metrics
 from selfcast.training.saving import Saver
@@ -28,6 +29,7 @@ class Trainer:
     held_out: Sequence[Problem]
     selector: Selector
     runner: Runner
+    backlog: Backlog
     judge: Judging
     advantage: Advantage
     learner: Learner
@@ -52,14 +54,16 @@ class Trainer:
         with self.saver.protecting("step"):
             started = time.perf_counter()
             self.recorder.begin(step)
-            groups = self.runner.run(selector.plan(step), sampling, self.judge)
+            groups = self._rewarded_groups(step, sampling)
             while not selector.is_full(groups):
-                groups += self.runner.run(selector.plan(step), sampling, self.judge)
+                groups += self._rewarded_groups(step, sampling)
             batch = selector.keep(groups)
             with progress.phase("forecasts"):
                 checked = self.forecasts.check(batch, step)
             self.runner.release()
             observed = dict(selector.observe(step, groups) or {})
+            observed["carried_groups"] = self.backlog.carried if config.sampler.carry_steps else None
+            self.backlog.look_ahead(step + 1, selector.plan, sampling)
 
             examples = to_examples(batch, self.advantage, config)
             examples += to_examples([one.group for one in checked], written_advantages, config)
@@ -69,6 +73,9 @@ class Trainer:
         metrics["cloned"], skipped = self.forecasts.clone(checked, step, lr)
         metrics["skipped_updates"] += skipped
         self.recorder.finish(groups, batch, examples, checked, metrics, started)
+        if self.backlog.is_in_flight:
+            with self.saver.protecting("sampling ahead"), self.recorder.timing():
+                self.backlog.land()
 
     def evaluate(self, in_full: bool = False) -> Metrics:
         settings = self.config.eval
@@ -77,6 +84,11 @@ class Trainer:
         with self.saver.protecting("evaluation"), progress.phase("evaluating"):
             groups = self.runner.run(plans, sampling, self.judge)
         return (rollout_metrics(groups) if in_full else {}) | evaluation_metrics(groups)
+
+    def _rewarded_groups(self, step: int, sampling: Sampling) -> list[Group]:
+        if not self.backlog.is_used:
+            return self.runner.run(self.selector.plan(step), sampling, self.judge)
+        return self.runner.reward(self.backlog.take(step, self.selector.plan, sampling), self.judge, sampling.penalty)
 
     def _record(self, evaluation: Metrics) -> bool:
         """Returns whether a listener stops the run."""

@@ -3,7 +3,8 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from statistics import fmean, stdev
 from typing import Any
 
@@ -81,6 +82,13 @@ class Recorder:
         added = {"problems_seen": len(groups), "generated_tokens": tokens, "seconds": time.perf_counter() - started}
         added |= tool_counts(turn for group in groups for one in group.trajectories for turn in one.turns or ())
         self._totals = {name: total + added[name] for name, total in self._totals.items()}
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        """The block's time counts towards the step that was just closed."""
+        started = time.perf_counter()
+        yield
+        self._totals["seconds"] += time.perf_counter() - started
 
     def append(self, evaluation: Metrics) -> None:
         self.history.append({"step": self.step, **(self.pending or {}), **evaluation, **self._totals})

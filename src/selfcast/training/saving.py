@@ -45,8 +45,9 @@ class Saver:
         self._took: dict[str, float] = {}  # By kind, how long the last protected work took.
 
     def load(self, checkpoint: Checkpoint) -> None:
-        for name, part in self._parts.items():
-            part.load_state_dict(state_of(name, checkpoint))
+        """A part that came after the checkpoint's release starts afresh."""
+        for name in checkpoint.progress["parts"]:
+            self._parts[name].load_state_dict(state_of(name, checkpoint))
         self._saved_step = checkpoint.progress["step"]
 
     def save(self) -> None:

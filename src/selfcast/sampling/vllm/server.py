@@ -47,6 +47,7 @@ class ServerEngine:
         self._folder = Path(config.weights_folder or scratch).expanduser().resolve()
         self._own_folder = not config.weights_folder  # Only in our own folder may a killed run's files be removed.
         self._label: str | None = None
+        self._version = policy.version  # The learner may have moved on while the server samples.
         self._jobs: dict[int, _OpenJob] = {}
         self._untied = ranks.lead(self._inspect)
 
@@ -89,7 +90,7 @@ class ServerEngine:
         finally:
             if ranks.is_leader():
                 shutil.rmtree(self._folder if self._own_folder else folder, ignore_errors=True)
-        self._label = label
+        self._label, self._version = label, self._policy.version
         return True
 
     def release(self) -> None:
@@ -151,7 +152,7 @@ class ServerEngine:
             job.ended = True
         for one in choice["logprobs"]["content"]:
             logprob = one["logprob"] if one["logprob"] > _NOT_FINITE else math.nan
-            job.unread.append(Drawn(one["token_id"], logprob, self._policy.version))
+            job.unread.append(Drawn(one["token_id"], logprob, self._version))
 
     def _stale(self) -> SelfcastError:
         return SelfcastError(
