@@ -1,6 +1,8 @@
 """What the lab compares: for each setting, the runs of each method."""
 
 import json
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from lab.pretraining import FORECAST_PROMPT
@@ -8,8 +10,8 @@ from lab.running import HOME, Run
 from lab.tasks import TASKS, maze_distance
 
 TOKENS = 480_000  # It is the default budget of a run: about 150 steps.
-_ROLLOUTS, _LR = 64, 3e-4  # They are the best that were found for GRPO with groups of 8, on the tuning problems.
-_EVALUATE_EVERY = 19
+TUNED = Path(__file__).with_name("tuned.json")
+_EVALUATE_EVERY = 1280  # It is in rollouts.
 
 BASELINE, OURS = "GRPO, groups of 8", "selfcast"
 METHODS: dict[str, dict[str, Any]] = {
@@ -27,29 +29,49 @@ METHODS: dict[str, dict[str, Any]] = {
         "selector": "lab.running:Singles",
         "loss.advantage": "batch-mean",
     },
-    "GRPO, groups of 2": {"method": "grpo", "samples": 2},
-}
+} | {f"GRPO, groups of {size}": {"method": "grpo", "samples": size} for size in (2, 4, 16)}
 
 Comparison = dict[str, list[Run]]
 
 
-def compare(task: str, methods: list[str], seeds: int, tokens: int, **changes: Any) -> Comparison:
-    folder = HOME / task
+@dataclass(frozen=True)
+class Knobs:
+    """What is tuned for each method."""
+
+    lr: float = 3e-4
+    rollouts: int = 64  # A step has at most so many.
+    warmup_steps: int = 0
+
+
+def lab_run(task: str, method: str, knobs: Knobs, seed: int, tokens: int, changes: dict[str, Any]) -> Run:
+    folder, own = HOME / task, METHODS[method]
     settings = {
         "model": str(folder / "model"),
         "data": str(folder / "train.jsonl"),
         "reward.function": f"lab.tasks:{TASKS[task].reward.__name__}",
-        "lr": _LR,
+        "seed": seed,
+        "lr": knobs.lr,
+        "problems_per_step": knobs.rollouts // own["samples"],
+        "optimizer.warmup_steps": knobs.warmup_steps,
         "max_new_tokens": TASKS[task].limit,
         "eval.data": str(folder / "test.jsonl"),
-        "eval.every": _EVALUATE_EVERY,
+        "eval.every": _EVALUATE_EVERY // knobs.rollouts,
         "eval.temperature": 1.0,
         "compute.precision": "fp32",
-    } | changes
-    sized = {name: METHODS[name] | {"problems_per_step": _ROLLOUTS // METHODS[name]["samples"]} for name in methods}
+    }
+    return Run(task, settings | own | changes, tokens)
+
+
+def tuned(task: str, method: str) -> Knobs:
+    """A task that nothing was tuned on takes the settings of `chains`."""
+    found = json.loads(TUNED.read_text())
+    return Knobs(**found.get(task, found["chains"])[method])
+
+
+def compare(task: str, methods: list[str], seeds: int, tokens: int, **changes: Any) -> Comparison:
     return {
-        name: [Run(task, settings | own | {"seed": seed}, tokens) for seed in range(seeds)]
-        for name, own in sized.items()
+        name: [lab_run(task, name, tuned(task, name), seed, tokens, changes) for seed in range(seeds)]
+        for name in methods
     }
 
 

@@ -388,3 +388,16 @@ def test_damaged_weights_give_an_error(sampler, policy):
     policy.refresh()
     with pytest.raises(SelfcastError, match="not finite"):
         sample(sampler, uneven_requests())
+
+
+def test_a_completion_goes_on_from_tokens_that_older_weights_wrote(sampler, policy, model):
+    [request, _] = long_requests()
+    [group] = sample(sampler, [replace(request, max_tokens=4)])
+    begun = next(one for one in group if one.stop == "length")
+    update(policy)
+    [[whole]] = sample(sampler, [replace(request, samples=1, max_tokens=9, first=group.index(begun), begun=begun)])
+    assert whole.tokens[:4] == begun.tokens and whole.logprobs[:4] == begun.logprobs and 4 < len(whole.tokens) <= 9
+    assert whole.versions == (*begun.versions, Stretch(4, policy.version))
+    updated = load_plain(model)
+    updated.load_state_dict(policy.masters, strict=False)
+    assert whole.logprobs[4:] == pytest.approx(plain_logprobs(updated, request.prompt, whole)[4:], abs=FLOOR)

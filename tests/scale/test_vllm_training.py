@@ -12,15 +12,16 @@ import pytest
 from processes import SELFCAST, descendants, started, wait_for, write_config
 from test_sampler_contract import ENDS, FLOOR, gaps, make_contract_model, sample, uneven_requests
 from test_training import SHORT_FORECASTS, coin
-from tiny import load_plain, load_policy, make_model, read_jsonl, without_times
+from tiny import load_plain, load_policy, make_model, plain_logprobs, read_jsonl, without_times
 
 import selfcast
 from selfcast import SelfcastError
 from selfcast.config.presets import METHODS
 from selfcast.config.sampler import SamplerConfig
+from selfcast.learning.learner import Learner
 from selfcast.models.distribution import Distribution
 from selfcast.sampling.engines import open_sampler
-from selfcast.sampling.protocol import Request
+from selfcast.sampling.protocol import Completion, Request
 from selfcast.sampling.vllm import local, weights
 from selfcast.sampling.vllm import server as server_module
 from selfcast.sampling.vllm.client import Client
@@ -229,3 +230,25 @@ def test_a_server_that_is_back_on_its_first_weights_gets_ours_again(server, tmp_
         restart()
         with pytest.raises(SelfcastError, match="restarted"):  # the label of its tokens so far is unknown
             sampler.poll()
+
+
+def test_a_server_samples_the_next_step_during_the_update(settings, server, monkeypatch, batches):
+    engines, open_jobs = [], []
+    begin, reinforce = server_module.ServerEngine.__init__, Learner.reinforce
+    monkeypatch.setattr(server_module.ServerEngine, "__init__", lambda *own: engines.append(own[0]) or begin(*own))
+
+    def update(*arguments):
+        jobs = engines[0]._jobs.values()
+        open_jobs.append(len(jobs))
+        wait_for(lambda: all(job.exchange.task.done() for job in jobs))
+        return reinforce(*arguments)
+
+    monkeypatch.setattr(Learner, "reinforce", update)
+    sampler = {"engine": "vllm-server", "url": server.url, "ahead": True}
+    metrics = selfcast.train(settings | {"steps": 3, "sampler": sampler}, reward=coin).metrics
+    assert open_jobs == [12, 12, 0]
+    assert metrics[0]["logprob_gap"] < FLOOR < metrics[1]["logprob_gap"]
+    start = load_plain(settings["model"])
+    for one in batches[1]:
+        expected = plain_logprobs(start, one.prompt, Completion(one.response, (), "end"))
+        assert one.sampler_logprobs == pytest.approx(expected, abs=FLOOR)

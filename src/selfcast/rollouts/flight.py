@@ -59,7 +59,7 @@ class Flight:
 
     def _poll(self, max_steps: int | None = None) -> None:
         try:
-            for ticket, completions in self._sampler.poll(max_steps, keeps_weights=self._is_launched).items():
+            for ticket, completions in self._sampler.poll(max_steps, self._is_launched).items():
                 at, first = self._waiting.pop(ticket)
                 self._written[at].update(enumerate(completions, first))
         except BaseException:
