@@ -15,7 +15,7 @@ from selfcast.checkup import doctor
 from selfcast.checkup.machine import anonymous
 from selfcast.models import nvidia
 from selfcast.models.hardware import pick_device
-from selfcast.sampling.cache import Cache
+from selfcast.sampling.kernel_cache import KernelCache
 
 ON_CPU = "--set", "compute.device=cpu", "--set", "compute.precision=fp32"
 
@@ -65,8 +65,8 @@ def test_the_report_has_versions_checks_and_speeds_and_nothing_is_sent(command, 
 
 
 def test_a_wrong_sampler_fails_the_command(command, monkeypatch):
-    store = Cache.store_prefixes
-    monkeypatch.setattr(Cache, "store_prefixes", lambda *given: store(*given[:3], given[4], given[3]))
+    store = KernelCache.store_prefixes
+    monkeypatch.setattr(KernelCache, "store_prefixes", lambda *given: store(*given[:3], given[4], given[3]))
     status, report = command("doctor", *ON_CPU)
     assert status == 1 and re.search("FAILED +the sampler against the learner", report)
 

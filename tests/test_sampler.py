@@ -97,8 +97,8 @@ def test_samples_do_not_depend_on_batch_mates_or_cache_size(llama, cache_tokens)
 def test_prompts_run_once_and_the_batch_refills_within_a_bounded_cache(llama, monkeypatch):
     policy, widths, capacities = load_policy(llama), [], []
     policy.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: widths.append(inputs[0].numel()))
-    make_cache = tuned.Cache
-    monkeypatch.setattr(tuned, "Cache", lambda policy, size: capacities.append(size) or make_cache(policy, size))
+    make_cache = tuned.KernelCache
+    monkeypatch.setattr(tuned, "KernelCache", lambda *given: capacities.append(given[1]) or make_cache(*given))
     request = Request(random_tokens(random.Random(0), 60), 50, 32, (0,))
     [group] = complete(EmbeddedSampler(policy, set(range(40)), cache_tokens=64 + 4 * 32), [request], Distribution())
     generated = sum(len(completion.tokens) for completion in group)
@@ -132,13 +132,13 @@ def test_the_checkpoints_generation_config_is_ignored(tmp_path, architecture):
 
 
 def test_weights_are_packed_and_the_cache_is_made_once_for_all_polls_and_neither_outlasts_them(llama, monkeypatch):
-    made, make_cache, pack = [], tuned.Cache, tuned.packed_forwards
+    made, make_cache, pack = [], tuned.KernelCache, tuned.packed_forwards
 
     def watched_cache(*arguments):
         made.append(weakref.ref(cache := make_cache(*arguments)))
         return cache
 
-    monkeypatch.setattr(tuned, "Cache", watched_cache)
+    monkeypatch.setattr(tuned, "KernelCache", watched_cache)
     monkeypatch.setattr(tuned, "packed_forwards", packing := Mock(wraps=pack))
     sampler = EmbeddedSampler(load_policy(llama), set())
     sampler.submit(uneven_requests(), Distribution())
@@ -156,7 +156,7 @@ def test_weights_are_packed_and_the_cache_is_made_once_for_all_polls_and_neither
 def test_the_model_is_the_callers_between_polls(llama, monkeypatch):
     policy = load_policy(llama)
     head = policy.model.lm_head
-    monkeypatch.setattr(tuned, "packed_forwards", lambda _: {head: partial(linear, weight=head.weight)})
+    monkeypatch.setattr(tuned, "packed_forwards", lambda *_: {head: partial(linear, weight=head.weight)})
     sampler, requests = EmbeddedSampler(policy, set()), uneven_requests()
     expected = complete(sampler, requests, Distribution())
     tickets, finished = sampler.submit(requests, Distribution()), {}
@@ -195,7 +195,7 @@ def test_rollouts_do_not_depend_on_when_they_are_submitted_polled_or_released(tm
 
 
 def test_a_cache_that_requests_outgrow_one_by_one_is_rarely_made_again(llama, monkeypatch):
-    monkeypatch.setattr(tuned, "Cache", making := Mock(wraps=tuned.Cache))
+    monkeypatch.setattr(tuned, "KernelCache", making := Mock(wraps=tuned.KernelCache))
     sampler = EmbeddedSampler(load_policy(llama), set(), cache_tokens=1500)
     for seed in range(30):
         sampler.submit([Request([5, 6], 1, 64, (seed,))], Distribution())

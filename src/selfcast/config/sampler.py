@@ -34,6 +34,8 @@ class SamplerConfig(Section):
     """The longest rollouts [go on](long-responses.md) in up to so many later steps, rather than keep one waiting."""
     ahead: bool = False
     """Sample each step with the weights from before the last update, so that a `vllm-server` works during it."""
+    rounded: bool = False
+    """`embedded`, on CPU in fp32: sample training's solutions [in 16 bits](performance.md#cpu-kernels)."""
     memory_share: Annotated[float, Field(gt=0, lt=1)] = 0.8
     """`vllm`: the share that it takes, while it samples, of the GPU memory that the training state leaves."""
     eager: bool = False

@@ -41,6 +41,7 @@ def _idle(config: EvaluationConfig, sources: Sequence[Source]) -> Iterator[tuple
     reward, engine = config.reward, config.sampler.engine
     yield "prompt.", "forecast", "an evaluation asks for no forecasts"
     yield "reward.", "overlong_tokens", "that penalty is for training"
+    yield "sampler.", "rounded", "an evaluation is always exact"
     yield "compute.", "micro_batch_tokens reshard", "an evaluation trains nothing"
     if not reward.uses_functions:
         yield "reward.", "judge timeout_seconds concurrency threaded", "there is no reward.function"

@@ -68,10 +68,8 @@ class MicroBatch:
         objective needs whole rollouts and there are several chunks, the output layer first runs forward on all of them.
         """
         result, chunks = torch.empty(len(self._target_rows), device=self._device), list(self._chunks())
-        # The compiler decides by itself what to keep of a feed-forward block.
         fused = self._policy.compiled and len(self._nodes) >= FEWEST_TRAINED_TOKENS
-        lean = self._policy.tuned and not self._policy.compiled
-        with torch.set_grad_enabled(objective is not None), recomputation(model, lean, self._too_long):
+        with torch.set_grad_enabled(objective is not None), recomputation(model, self._policy, self._too_long):
             features, head = self._features(model)
 
             def forward(chunk: _Chunk, inputs: Tensor) -> Tensor:

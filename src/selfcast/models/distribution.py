@@ -21,6 +21,7 @@ class Distribution:
     temperature: float = 1.0  # 0 is greedy, with log-probabilities as at temperature 1.
     top_p: float = 1.0
     top_k: int = 0  # 0 is off.
+    rounded: bool = False  # A sampler may round its logits more coarsely, since importance weights correct for that.
 
     @classmethod
     def of(cls, config: SamplingConfig) -> Self:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import SiLUActivation
 
 from selfcast.models.patching import replaced_forwards
 
@@ -26,6 +27,10 @@ def gated_blocks(model: nn.Module) -> list[Any]:
 
 def activation(block: nn.Module) -> Any:
     return getattr(block, "act_fn", None) or getattr(block, "activation_fn", None)
+
+
+def has_silu(block: nn.Module) -> bool:
+    return isinstance(activation(block), nn.SiLU | SiLUActivation)
 
 
 def is_fused(block: nn.Module) -> bool:

@@ -54,6 +54,7 @@ class Policy:
         self.vocabulary = len(model.get_output_embeddings().weight)
         self.geometry = Geometry.of(description.config)
         self.flash = self.tuned and has_flash(device, dtype, self.geometry.head_size)
+        self.cpu_kernels = self.tuned and device.type == "cpu" and dtype == torch.float32
         # These are CUDA's other fast paths: our decoding kernel, its replay as a graph, and compiled layers.
         self.paged = self.tuned and device.type == "cuda"
         self.graphs = self.paged and (not self.geometry.active_experts or has_grouped_products(device, dtype))

@@ -12,6 +12,7 @@ from selfcast.models import flash
 from selfcast.models.attention import Attend, Scoring, hidden_states
 from selfcast.models.block_attention import BlockAttention
 from selfcast.models.delta_net import Recur
+from selfcast.models.kernel_layers import KernelAttention
 from selfcast.models.policy import Policy
 from selfcast.models.prefix_tree import PrefixTree, split_by_tokens
 from selfcast.models.tree_recurrence import TreeRecurrence, most_padding
@@ -53,7 +54,9 @@ def split_prompts(prompts: Sequence[Sequence[int]], policy: Policy, most_tokens:
 
 
 def tree_attention(tree: PrefixTree, policy: Policy) -> Attend:
-    return FlashAttention(tree, policy.device) if policy.flash else BlockAttention(tree, policy.device, policy.dtype)
+    if policy.flash:
+        return FlashAttention(tree, policy.device)
+    return KernelAttention(tree) if policy.cpu_kernels else BlockAttention(tree, policy.device, policy.dtype)
 
 
 def tree_hidden_states(model: PreTrainedModel, tree: PrefixTree, attend: Attend, recur: Recur | None = None) -> Tensor:

@@ -5,11 +5,14 @@ from contextlib import contextmanager
 
 import torch
 
+from selfcast.models.distribution import Distribution
 from selfcast.models.policy import Policy
 from selfcast.sampling.base import Advance, BaseSampler
 from selfcast.sampling.draft import Draft
 from selfcast.sampling.general import GeneralPath
 from selfcast.sampling.graph_cache import Graphs
+from selfcast.sampling.packed_weights import can_round
+from selfcast.sampling.protocol import Request
 from selfcast.sampling.tuned import TunedPath
 
 
@@ -21,6 +24,15 @@ class EmbeddedSampler(BaseSampler):
         self._cache_tokens, self._version = cache_tokens, policy.version
         self._path: TunedPath | GeneralPath | None = None
         self._graphs: Graphs | None = None
+        self._rounded = False
+
+    def submit(self, requests: Sequence[Request], distribution: Distribution) -> list[int]:
+        if (rounded := distribution.rounded and can_round(self._policy)) != self._rounded:
+            if self._queued or self._begun or self._paused:
+                raise ValueError("rounded and exact requests cannot be in flight together")
+            self._clear()
+            self._rounded = rounded
+        return super().submit(requests, distribution)
 
     def release(self) -> None:
         self._clear()
@@ -50,7 +62,7 @@ class EmbeddedSampler(BaseSampler):
             return GeneralPath(self._policy, self._cache_tokens)
         if self._policy.paged:
             self._graphs = self._graphs or Graphs(self._policy)
-        return TunedPath(self._policy, self._cache_tokens, self._graphs)
+        return TunedPath(self._policy, self._cache_tokens, self._graphs, self._rounded)
 
     def _advance(self, max_steps: int) -> Advance:
         assert self._path

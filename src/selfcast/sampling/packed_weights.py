@@ -1,4 +1,4 @@
-"""Weights laid out in advance for oneDNN's bf16 kernels, which otherwise repack them on every call."""
+"""How the sampler's linear layers run on CPU: in fp32 on our own kernels, and in bf16 on oneDNN's."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -6,28 +6,50 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import SiLUActivation
 
-from selfcast.models.feed_forward import activation, gated_blocks, is_fused
+from selfcast.kernels.linear import Linear
+from selfcast.models.feed_forward import gated_blocks, has_silu, is_fused
 from selfcast.models.hardware import has_native_bf16
+from selfcast.models.kernel_layers import is_llama_like
 from selfcast.models.policy import Policy
+from selfcast.sampling.llama_decoder import LlamaDecoder
 
 _TYPICAL_ROWS = 64
 
 _Packed = tuple[Tensor, Tensor | None]  # weight and bias
 
 
-def packed_forwards(policy: Policy) -> dict[nn.Module, Callable[..., Tensor]]:
-    """Replacements for a tuned model's linear layers, which run on a packed copy of their current weights."""
-    forwards: dict[nn.Module, Callable[..., Tensor]] = {}
+def can_round(policy: Policy) -> bool:
+    """Rounding would magnify differences in the last bit between batches, and only `LlamaDecoder` has none."""
+    has_integer_products = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return policy.cpu_kernels and has_integer_products and is_llama_like(policy.model)
+
+
+def packed_forwards(policy: Policy, rounded: bool = False) -> dict[nn.Module, Callable[..., Any]]:
+    """Replacements for a tuned model's linear layers, which last until its weights change."""
+    if policy.cpu_kernels:
+        return _kernel_forwards(policy, rounded)
+    forwards: dict[nn.Module, Callable[..., Any]] = {}
     if policy.device.type == "cpu" and policy.dtype == torch.bfloat16 and has_native_bf16(policy.device):
         packed = {module: (_pack(weight), module.bias) for module, weight in _linear_layers(policy)}
         forwards = {linear: partial(_linear, weights) for linear, weights in packed.items()}
         for block in gated_blocks(policy.model):
-            if isinstance(activation(block), nn.SiLU | SiLUActivation) and not is_fused(block):
+            if has_silu(block) and not is_fused(block):
                 gate, up, down = packed[block.gate_proj], packed[block.up_proj], packed[block.down_proj]
                 forwards[block] = partial(_gated, gate, up, down)
     return forwards
+
+
+def _kernel_forwards(policy: Policy, rounded: bool) -> dict[nn.Module, Callable[..., Any]]:
+    model = policy.model
+    if policy.adapters and not rounded:  # Merging would take a second copy of the weights in fp32.
+        layers = ((module, module.weight) for module in model.modules() if type(module) is nn.Linear)
+        return {module: Linear(weight, module.bias, rounded) for module, weight in layers}
+    linears = {module: Linear(weight, module.bias, rounded) for module, weight in _linear_layers(policy)}
+    if not is_llama_like(model):
+        return dict(linears)
+    decoder, head = model.get_decoder(), model.get_output_embeddings()
+    return {decoder: LlamaDecoder(decoder, policy.geometry, linears, rounded), head: linears[head]}
 
 
 def _linear_layers(policy: Policy) -> Iterator[tuple[Any, Tensor]]:
@@ -44,6 +66,7 @@ def _linear_layers(policy: Policy) -> Iterator[tuple[Any, Tensor]]:
 
 
 def _pack(weight: Tensor) -> Tensor:
+    """Otherwise oneDNN lays the weight out again on every call."""
     return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
 
 

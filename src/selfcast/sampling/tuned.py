@@ -21,6 +21,7 @@ from selfcast.sampling.catching_up import catch_up
 from selfcast.sampling.draft import Draft
 from selfcast.sampling.drawing import draw_mixed
 from selfcast.sampling.graph_cache import MOST_PAGES, GraphCache, Graphs
+from selfcast.sampling.kernel_cache import KernelCache
 from selfcast.sampling.packed_weights import packed_forwards
 from selfcast.sampling.row_states import RowStates, seats_that_fit
 from selfcast.sampling.scheduler import PAGE, BatchRow, Pages, Prefix, Scheduler, pages_for, prefix_of
@@ -29,12 +30,14 @@ from selfcast.sampling.scheduler import PAGE, BatchRow, Pages, Prefix, Scheduler
 _MAX_ROWS = {"cpu": 128, "cuda": 512}
 _BYTES_PER_LOGIT = 48  # Drawing with top_p sorts the logits in fp32, with 64-bit indices.
 
+_AnyCache = Cache | GraphCache | KernelCache
+
 
 class TunedPath:
     """The cache and the packed weights for one version of the policy. They last from poll to poll."""
 
-    def __init__(self, policy: Policy, cache_tokens: int | None, graphs: Graphs | None) -> None:
-        self._policy, self._graphs = policy, graphs
+    def __init__(self, policy: Policy, cache_tokens: int | None, graphs: Graphs | None, rounded: bool) -> None:
+        self._policy, self._graphs, self._rounded = policy, graphs, rounded
         memory, self._states = working_memory(policy.device), None
         self._max_rows, self._most_read = _largest_passes(policy, memory)
         if row_bytes := policy.geometry.recurrence.row_bytes(policy.dtype):
@@ -44,10 +47,10 @@ class TunedPath:
             if graphs:
                 graphs.forget()  # They hold the addresses of the states before these.
         tokens = cache_tokens or memory // policy.geometry.cache_bytes(policy.dtype)
-        self._limit, self._forwards = min(pages_for(tokens), MOST_PAGES), packed_forwards(policy)
+        self._limit, self._forwards = min(pages_for(tokens), MOST_PAGES), packed_forwards(policy, rounded)
         self._model = graphs.decoding.model if graphs else policy.model
         self._scheduler = Scheduler(0, self._max_rows)
-        self._cache: Cache | GraphCache | None = None
+        self._cache: _AnyCache | None = None
 
     @torch.inference_mode()
     def add(self, drafts: Sequence[Draft]) -> None:
@@ -61,9 +64,15 @@ class TunedPath:
             # A larger cache starts empty and has to be filled again, so it doubles to make that rare.
             pages = max(least, min(max(most, 2 * pages), self._limit))
             self._cache = None  # The old cache and the new one may not fit together.
-            self._cache = GraphCache(self._graphs, pages) if self._graphs else Cache(self._policy, pages)
+            self._cache = self._new_cache(pages)
             self._scheduler = Scheduler(pages, self._max_rows, keeps_paused=not self._states)
             self._scheduler.add(in_flight)
+
+    def _new_cache(self, pages: int) -> _AnyCache:
+        if self._graphs:
+            return GraphCache(self._graphs, pages)
+        policy = self._policy
+        return KernelCache(policy, pages, self._rounded) if policy.cpu_kernels else Cache(policy, pages)
 
     def running(self) -> AbstractContextManager[None]:
         if self._graphs:
@@ -75,7 +84,10 @@ class TunedPath:
         longest_row = max((row.draft.fed for row in self._scheduler.rows), default=0)
         steps = min(max_steps, self._cache.steps_per_sync(longest_row))
         prefixes, admitted = self._scheduler.plan(steps)
-        if behind := [row for row in admitted if row.cached]:
+        behind = [row for row in admitted if row.cached]
+        if isinstance(self._cache, KernelCache):
+            self._cache.catch_up(behind)
+        elif behind:
             catch_up(self._model, self._cache, self._policy.geometry, behind)
         fills = _fills(prefixes, [row for row in admitted if not row.cached])
         rows, states = self._scheduler.rows, self._states
@@ -125,7 +137,7 @@ def _fills(prefixes: Sequence[Prefix], rows: Sequence[BatchRow]) -> list[_Fill]:
 
 
 def _prefill(
-    policy: Policy, model: PreTrainedModel, cache: Cache | GraphCache, states: RowStates | None, fills: Sequence[_Fill]
+    policy: Policy, model: PreTrainedModel, cache: _AnyCache, states: RowStates | None, fills: Sequence[_Fill]
 ) -> None:
     tree = PrefixTree.of([fill.tokens for fill in fills])
     stores = []

@@ -50,7 +50,8 @@ class Trainer:
 
     def step(self, step: int) -> None:
         config, selector, lr = self.config, self.selector, learning_rate(self.config, step)
-        sampling = self._sampling(Purpose.SOLUTIONS, Distribution.of(config.sampling))
+        distribution = replace(Distribution.of(config.sampling), rounded=config.sampler.rounded)
+        sampling = self._sampling(Purpose.SOLUTIONS, distribution)
         with self.saver.protecting("step"):
             started = time.perf_counter()
             self.recorder.begin(step)
