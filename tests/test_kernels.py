@@ -2,8 +2,6 @@
 
 import math
 import random
-import subprocess
-import sys
 from contextlib import contextmanager
 
 import pytest
@@ -103,7 +101,9 @@ def test_pointwise_kernels_and_their_gradients():
 def test_tree_attention_and_its_gradient(heads, size, window, has_sinks):
     rng = random.Random(0)
     prompt = random_tokens(rng, 61)
-    tree = PrefixTree.of([prompt[:shared] + random_tokens(rng, own) for shared, own in [(61, 70), (61, 1), (9, 30), (0, 5)]])
+    tree = PrefixTree.of(
+        [prompt[:shared] + random_tokens(rng, own) for shared, own in [(61, 70), (61, 1), (9, 30), (0, 5)]]
+    )
     inputs = [torch.randn(len(tree.tokens), count, size, requires_grad=True) for count in (heads, 2, 2)]
     sinks, grad = torch.randn(heads, requires_grad=True) if has_sinks else None, torch.randn_like(inputs[0])
 

@@ -65,5 +65,5 @@ def test_an_exact_request_is_never_rounded(llama):
 def test_training_rounds_its_solutions_but_not_its_evaluations(settings, monkeypatch):
     kinds, pack = [], tuned.packed_forwards
     monkeypatch.setattr(tuned, "packed_forwards", lambda policy, kind: kinds.append(kind) or pack(policy, kind))
-    selfcast.train(settings | {"sampler": {"rounded": True}, "dataset": {"held_out": 2}, "eval": {"every": 2}})
+    selfcast.train(settings | {"sampler": {"rounded": True}, "eval": {"every": 2}})
     assert kinds == [False, True, True, False]
