@@ -113,7 +113,7 @@ def test_a_rollout_keeps_its_cache_unless_the_pages_run_out(talks, tmp_path, mon
     selfcast.train(talks | small, parity, tools=[add])
     assert read_again
     for one, other in zip(*batches, strict=True):
-        assert (one.tokens, one.logprobs) == (other.tokens, pytest.approx(other.logprobs, abs=1e-4))
+        assert (one.tokens, one.logprobs) == (other.tokens, other.logprobs)
 
 
 @pytest.mark.parametrize(

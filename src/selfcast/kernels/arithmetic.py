@@ -77,8 +77,9 @@ def multiply(
             for step in loop(0, depth):
                 lefts = left.start + (row * left.row_step + step * left.column_step)
                 rights = right.start + (step * right.row_step + column)
-                for start, _ in vectors[:: 4 if right.start.kind == "half" else 2] if upcoming else ():
-                    upcoming.prefetch(step * right.row_step + column + start)
+                if upcoming:
+                    for start, _ in vectors[:: (32 if upcoming.kind == "half" else 16) // LANES]:  # One for each line.
+                        upcoming.prefetch(step * right.row_step + column + start)
                 numbers = [lefts[line * left.row_step] for line in range(height)]
                 loaded = [rights.vector(start, lanes) for start, lanes in vectors]
                 # The shorter side is held in registers while the longer one passes by.

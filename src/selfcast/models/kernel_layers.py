@@ -99,8 +99,8 @@ class _Gated(torch.autograd.Function):
 class _Rotated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.angles = cos.contiguous(), sin.contiguous()
-        return pointwise.rotate(states, *ctx.angles, torch.empty_like(states))
+        cos, sin = ctx.angles = cos.contiguous(), sin.contiguous()
+        return pointwise.rotate(states, cos, sin, torch.empty_like(states))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

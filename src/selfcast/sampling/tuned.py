@@ -84,11 +84,11 @@ class TunedPath:
         longest_row = max((row.draft.fed for row in self._scheduler.rows), default=0)
         steps = min(max_steps, self._cache.steps_per_sync(longest_row))
         prefixes, admitted = self._scheduler.plan(steps)
-        behind = [row for row in admitted if row.cached]
-        if isinstance(self._cache, KernelCache):
-            self._cache.catch_up(behind)
-        elif behind:
-            catch_up(self._model, self._cache, self._policy.geometry, behind)
+        if behind := [row for row in admitted if row.cached]:
+            if isinstance(self._cache, Cache | GraphCache):
+                catch_up(self._model, self._cache, self._policy.geometry, behind)
+            else:
+                self._cache.catch_up(behind)
         fills = _fills(prefixes, [row for row in admitted if not row.cached])
         rows, states = self._scheduler.rows, self._states
         if states:

@@ -127,7 +127,7 @@ def _weights(config: Config, sizes: Sizes, machine: Machine) -> tuple[float, flo
     trained_share, sharded = sizes.trained / sizes.total, machine.ranks > 1
     lasting = _RUNTIME[machine.kind] + (16 * sizes.trained + frozen) / machine.ranks
     packed = config.sampler.is_embedded and machine.kind == "cpu" and size == 2
-    sampling = copy * packed
+    sampling: float = copy * packed
     if config.sampler.is_embedded and config.sampler.rounded and machine.kind == "cpu" and not packed:
         sampling = copy / 2
     if (
