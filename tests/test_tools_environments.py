@@ -112,7 +112,7 @@ def test_an_async_environment_may_make_its_own_problems(games):
     assert (last["accuracy"], last["tool_errors"], last["tool_calls"] > 0, last["eval_problems"]) == (1, 0, True, 2)
     [rollout, *_] = next(RunFolder(result.folder).stored_rollouts())["solutions"]
     assert rollout["observation"] in {f"Count to {seed}." for seed in seeds[2:-2]}
-    assert not set(seeds[:2]) & set(seeds[2:-2])
+    assert min(seeds[:2]) > max(seeds[2:-2])
 
 
 def test_a_column_picks_among_environments(games, game, monkeypatch):

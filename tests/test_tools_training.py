@@ -198,7 +198,7 @@ def test_the_others_go_on_to_their_ends_while_one_waits(talks, monkeypatch):
 def test_edited_tools_do_not_resume_unasked(talks, tmp_path):
     source = f"def add(a: int, b: int):\n    {add.__doc__!r}\n    return a + b\n"
     (file := tmp_path / "mine.py").write_text(source)
-    settings = talks | {"steps": 1, "tools": [f"{file}:add", "calculator"]}
+    settings = talks | {"steps": 1, "tools": {"functions": [f"{file}:add", "calculator"], "max_turns": 2}}
     selfcast.train(settings)
     for edited in (source.replace("a + b", "a - b"), source.replace("Add two", "Sum two")):
         file.write_text(edited)

@@ -43,6 +43,7 @@ def _results_text(results: Record) -> str:
     }
     rest: dict[str, Format] = {
         "mean_length": "{:.0f}".format,
+        "mean_tool_calls": "{:.1f}".format,
         "cut_off_share": "{:.0%}".format,
         "ungraded": str,
         "refused": str,

@@ -7,7 +7,17 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from selfcast.cli.options import AnswerColumn, AsJson, Assignments, DecimalComma, GraderName, ProblemColumn, as_settings
+from selfcast.cli.options import (
+    AnswerColumn,
+    AsJson,
+    Assignments,
+    DecimalComma,
+    Environment,
+    GraderName,
+    ProblemColumn,
+    ToolNames,
+    as_settings,
+)
 from selfcast.errors import SelfcastError
 
 commands = typer.Typer()
@@ -39,6 +49,8 @@ def forecast(
     overwrite: Overwrite = None,
     grader: GraderName = None,
     seed: Seed = None,
+    functions: ToolNames = None,
+    environment: Environment = None,
     problem_column: ProblemColumn = None,
     answer_column: AnswerColumn = None,
     decimal_comma: DecimalComma = None,
@@ -80,6 +92,8 @@ def solve(
     forecaster: Forecaster = None,
     grader: GraderName = None,
     seed: Seed = None,
+    functions: ToolNames = None,
+    environment: Environment = None,
     problem_column: ProblemColumn = None,
     answer_column: AnswerColumn = None,
     decimal_comma: DecimalComma = None,
@@ -105,6 +119,8 @@ def curate(
     forecaster: Forecaster = None,
     overwrite: Overwrite = None,
     seed: Seed = None,
+    functions: ToolNames = None,
+    environment: Environment = None,
     problem_column: ProblemColumn = None,
     assignments: Assignments = None,
     as_json: AsJson = False,

@@ -19,6 +19,7 @@ from selfcast.config.reward import Grader, RewardConfig
 from selfcast.config.sampler import SamplerConfig, StopStrings
 from selfcast.config.schema import ComputeConfig
 from selfcast.config.section import Location, Section, Share
+from selfcast.config.tools import ToolsConfig
 
 NOTHING = "none"  # As `like`, it stands for no model and no evaluation.
 _OWN_FIELDS = {"model", "messages", "prompt", "n", "stream", "max_tokens", "max_completion_tokens"}
@@ -100,6 +101,7 @@ class EvaluationConfig(Section):
     dataset: DatasetConfig = DatasetConfig()
     prompt: EvaluationPromptConfig = EvaluationPromptConfig()
     reward: RewardConfig = RewardConfig()
+    tools: ToolsConfig = ToolsConfig()
     sampler: SamplerConfig = SamplerConfig()
     compute: ComputeConfig = ComputeConfig()
     endpoint: EndpointConfig = EndpointConfig()

@@ -11,6 +11,7 @@ from selfcast.config.reward import Grader, RewardConfig
 from selfcast.config.sampler import SamplingConfig
 from selfcast.config.schema import ComputeConfig, Config
 from selfcast.config.section import GroupSize, Location, Section, Share
+from selfcast.config.tools import ToolsConfig
 
 Rate = Annotated[float, Field(ge=0, le=1)]
 
@@ -25,10 +26,12 @@ class Conditions(Section):
     prompt: PromptConfig = PromptConfig()
     sampling: SamplingConfig = SamplingConfig()
     forecast: ForecastConfig = ForecastConfig()
+    tools: ToolsConfig = ToolsConfig()
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        return cls(**{name: getattr(config, name) for name in cls.model_fields if name != "grader"})
+        same = {name: getattr(config, name) for name in cls.model_fields if name != "grader"}
+        return cls(**same | {"tools": config.tools.without_paths()})
 
     @property
     def forecast_samples(self) -> int:
@@ -47,6 +50,7 @@ class LoadConfig(Section):
     forecaster: Location | None = None
     """The forecaster's file. Unset: the one that is in the model's folder, or was fitted for it."""
     compute: ComputeConfig = ComputeConfig()
+    tools: ToolsConfig = ToolsConfig()
 
 
 class AskConfig(Section):

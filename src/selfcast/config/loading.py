@@ -66,8 +66,9 @@ def _read(path: Path, extended_by: tuple[Path, ...] = ()) -> Settings:
         settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     if path.name == "config.toml" and path.with_name("run.json").exists():
         # A run's own config stands for the folder that it lies in, which may have been copied or moved.
-        # It spells out every setting of its release, and format 1 had no other advantage than GRPO's.
-        settings = merge({"loss": {"advantage": "grpo"}}, settings, {"out": str(path.parent)})
+        # It spells out every setting of its release, so one that it lacks has the only value that there was then.
+        former = {"loss": {"advantage": "grpo"}, "prompt": {"tools_column": False}}
+        settings = merge(former, settings, {"out": str(path.parent)})
     if "extends" not in settings:
         return settings
     base = _find(Path(str(settings.pop("extends"))), path.parent)

@@ -1,9 +1,9 @@
 """The tools that the model may call, and the limits on them."""
 
 import os
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveInt, field_validator
 
 from selfcast.config.section import Section
 
@@ -28,11 +28,17 @@ class ToolsConfig(Section):
     def enabled(self) -> bool:
         return bool(self.functions or self.environment)
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_list(cls, given: Any) -> Any:
-        """`tools = ["calculator"]` needs no section."""
-        return {"functions": given} if isinstance(given, str | list | tuple) else given
+    def without_paths(self) -> Self:
+        """As it is saved with a model, which may be published."""
+
+        def named(reference: str) -> str:
+            return f"<python>:{reference.rpartition(':')[2]}" if ":" in reference else reference
+
+        given = self.environment
+        environment = (
+            {key: named(one) for key, one in given.items()} if isinstance(given, dict) else given and named(given)
+        )
+        return self.model_copy(update={"functions": list(map(named, self.functions)), "environment": environment})
 
     @field_validator("functions", mode="before")
     @classmethod

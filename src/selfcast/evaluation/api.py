@@ -10,7 +10,7 @@ from typing import Any
 from selfcast.config.evaluation import EvaluationConfig
 from selfcast.config.in_memory import data_locations
 from selfcast.config.loading import validate
-from selfcast.config.presets import Settings
+from selfcast.config.presets import Settings, merge
 from selfcast.config.section import Section
 from selfcast.distributed.environment import process_index
 from selfcast.errors import SelfcastError, explained
@@ -21,13 +21,16 @@ from selfcast.evaluation.job import EvaluationJob, OnProgress
 from selfcast.evaluation.sets import EvaluationSet, load_sets
 from selfcast.evaluation.trained_on import Training, find_training
 from selfcast.evaluation.verdicts import grade
-from selfcast.rewards.judge import Judge, Rewards, make_judge, reward_settings
+from selfcast.rewards.judge import Rewards, make_judge, reward_settings
 from selfcast.runs.evaluation_folder import Defaults, EvaluationFolder
 from selfcast.runs.folder import model_location
 from selfcast.runs.records import Record, recorded_model
 from selfcast.tasks.data.benchmarks import benchmark_name
 from selfcast.tasks.data.sources import evaluation_sources
 from selfcast.tasks.data.twins import TwinIndex
+from selfcast.tools.inheriting import GivenTools
+from selfcast.tools.listing import Environments, Tools
+from selfcast.tools.toolbox import rewarded_by
 from selfcast.user_code import UserFiles
 
 log = logging.getLogger(__name__)
@@ -44,16 +47,21 @@ def evaluate(
     on_progress: OnProgress = lambda *_: None,
     *,
     reward: Rewards | Mapping[str, Any] | None = None,
+    tools: Tools | Mapping[str, Any] | None = None,
+    environment_factory: Environments | None = None,
     **settings: Any,
 ) -> Record:
     """Evaluate a model, or finish the evaluation in `out`. Returns what `results.json` holds.
 
     `model` and `data` may be objects in memory, as for `train`.
-    `reward` is as for `train`, or the section of settings. `data` may be left out if `like` names an evaluation.
+    `data` may be left out if `like` names an evaluation.
+    `reward` and `tools` are as for `train`, or their sections of settings. So is `environment_factory`.
     `endpoint` is the address of an OpenAI-compatible server that has the model, or the section of settings.
     Under torchrun all ranks call this and share the sampling. Rank 0 grades, and the others return an empty result.
     """
     given, functions = _given({"model": model, **({"out": out} if out else {}), **settings}, data, reward)
+    given_tools = GivenTools.of(tools, environment_factory)
+    given |= {"tools": given_tools.section} if given_tools.section else {}
     places = validate(EvaluationConfig, {"data": ["-"]} | _only(given, "model", "out", "like"))
     folder = EvaluationFolder(Path(places.out).expanduser())
     stored = folder.config() if folder.has_responses else None
@@ -62,6 +70,7 @@ def evaluate(
     if stored:  # Its earlier data sets stay in the results.
         again = {location: location for location in given.get("data", ())}  # These carry any data in memory.
         given["data"] = [*(again.pop(location, location) for location in stored.data), *again.values()]
+        given = merge({} if stored.prompt.tools_column else {"prompt": {"tools_column": False}}, given)
     config = validate(EvaluationConfig, over(defaults or Defaults(), given))
     sources = evaluation_sources(config.data)
     refuse_idle(given, config, sources, stored)
@@ -70,19 +79,25 @@ def evaluate(
     location = config.model if is_served else recorded_model(model_location(config.model))
     training = find_training(location, on_hub=not is_served)
     defaults = defaults or as_in(training)
-    config = validate(
-        EvaluationConfig, over(defaults, given) | {"model": location, "data": [source.location for source in sources]}
-    )
-    announce(defaults, config, training)
+    resolved = over(defaults, given) | {"model": location, "data": [source.location for source in sources]}
+    resolved["tools"] = given_tools.over(defaults.settings.get("tools", {}), defaults.like)
+    config = validate(EvaluationConfig, resolved)
+    if is_served and config.tools.enabled:
+        raise SelfcastError(
+            "tools need the model's own tokens, which an --endpoint does not give: evaluate its weights"
+        )
     with UserFiles(), ExitStack() as held:
+        toolbox = held.enter_context(given_tools.opened(config.tools))
+        config = validate(EvaluationConfig, merge(resolved, rewarded_by(toolbox, config.reward)))
+        announce(defaults, config, training)
         judge = make_judge(config.reward, functions)
-        job = EvaluationJob(config, defaults, load_sets(config, sources), folder, on_progress)
+        job = EvaluationJob(config, defaults, load_sets(config, sources), folder, on_progress, judge, toolbox)
         if is_served:
             from selfcast.evaluation.endpoint.responding import respond
         else:  # torch waits until the settings and the data have passed.
             from selfcast.evaluation.responding import respond
         respond(job, held)
-        return {} if process_index() else _conclude(job, judge, training, afresh=False)
+        return {} if process_index() else _conclude(job, training, afresh=False)
 
 
 def regrade(
@@ -100,6 +115,8 @@ def regrade(
         raise SelfcastError(f"{min(fixed)} cannot change without sampling again")
     folder = EvaluationFolder(Path(out).expanduser())
     stored = folder.config()
+    if stored.tools.environment:
+        raise SelfcastError(f"the rollouts in {out} were rewarded in environments that are gone: evaluate anew")
     below = Defaults(str(out), stored.model_dump())
     if like:
         other = defaults_like(str(like))
@@ -115,8 +132,8 @@ def regrade(
     config = config.model_copy(update={"data": [source.location for source in sources]})
     with UserFiles(), folder.claimed():
         judge = make_judge(config.reward, functions)
-        job = EvaluationJob(config, folder.defaults(), load_sets(config, sources), folder, on_progress)
-        results = _conclude(job, judge, find_training(config.model, on_hub=False), afresh=True)
+        job = EvaluationJob(config, folder.defaults(), load_sets(config, sources), folder, on_progress, judge)
+        results = _conclude(job, find_training(config.model, on_hub=False), afresh=True)
         folder.save_settings(config, job.defaults)
         return results
 
@@ -156,13 +173,13 @@ def _with_copies(stored: Sequence[str], given: Sequence[str], or_alone: bool = F
     return [same.get(location) or copies.get(name(location), location) for location in stored]
 
 
-def _conclude(job: EvaluationJob, judge: Judge, training: Training | None, afresh: bool) -> Record:
+def _conclude(job: EvaluationJob, training: Training | None, afresh: bool) -> Record:
     """Nothing is written until every set is graded, so the verdicts and the results always belong together."""
     config, folder, graded = job.config, job.folder, {}
     training_problems = cache(training.problems) if training else None
     for one in job.sets:
         earlier = {verdict["id"]: verdict for verdict in folder.verdicts(one.name)}
-        if not (verdicts := grade(job, one, judge, {} if afresh else earlier)):
+        if not (verdicts := grade(job, one, {} if afresh else earlier)):
             raise SelfcastError(f"{folder.path} has no rollouts of {one.name}: run `selfcast eval` to sample them")
         graded[one.name] = _marked(one, verdicts, earlier, training_problems)
     with_accuracy = knows_correctness(verdict for verdicts in graded.values() for verdict in verdicts)

@@ -10,7 +10,7 @@ from typing import Any
 from selfcast.config.evaluation import NOTHING, EvaluationConfig
 from selfcast.config.loading import flatten
 from selfcast.config.presets import Settings, merge
-from selfcast.config.reward import GRADER, RewardConfig
+from selfcast.config.reward import ENVIRONMENT, GRADER, RewardConfig
 from selfcast.errors import SelfcastError
 from selfcast.evaluation.trained_on import Training, find_training
 from selfcast.runs.evaluation_folder import Defaults, EvaluationFolder
@@ -45,7 +45,9 @@ def as_in(training: Training | None) -> Defaults:
         return Defaults()
     prompt = conditions.prompt.model_dump(exclude={"forecast", "max_tokens"}, exclude_defaults=True)
     stop = conditions.sampling.model_dump(include={"stop", "stop_loops"}, exclude_defaults=True)
-    return Defaults(recorded_model(training.model), {"prompt": prompt, "default_grader": conditions.grader, **stop})
+    settings = {"prompt": prompt, "default_grader": conditions.grader, **stop}
+    settings |= {"tools": conditions.tools.model_dump(exclude_defaults=True)} if conditions.tools.enabled else {}
+    return Defaults(recorded_model(training.model), settings)
 
 
 def over(defaults: Defaults, given: Mapping[str, Any]) -> Settings:
@@ -56,7 +58,7 @@ def over(defaults: Defaults, given: Mapping[str, Any]) -> Settings:
         one if isinstance(one := given.get(name), Mapping) else {} for name in ("reward", "prompt")
     )
     named, own = reward.get("function"), own_reward.get("function")
-    if RewardConfig(function=named).uses_functions and not own:
+    if set(RewardConfig(function=named).references) - {GRADER, ENVIRONMENT} and not own:
         if "grader" not in own_reward:
             raise SelfcastError(
                 f"{defaults.like} was graded by a function: give {function_option(named)} again, or a --grader"
@@ -109,4 +111,4 @@ def announce(defaults: Defaults, config: EvaluationConfig, training: Training | 
 def _names(function: Any) -> list[str]:
     """A function keeps its name when its file moves, or when Python passes it."""
     references = function if isinstance(function, list | tuple) else [function or GRADER]
-    return [str(reference).rpartition(":")[2] for reference in references]
+    return [str(reference).rpartition(":")[2] for reference in references if reference != ENVIRONMENT]

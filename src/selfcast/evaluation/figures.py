@@ -50,6 +50,8 @@ def summarise(verdicts: Sequence[Record], with_accuracy: bool) -> Record:
         "cut_off_share": fmean(cut_off for one in verdicts for cut_off in one["cut_off"]),
         "ungraded": sum(one["graded"].count(False) for one in verdicts),
     }
+    if uses := [use for one in verdicts for use in one.get("tool_use", ())]:
+        summary |= {f"mean_{name}": fmean(use[name] for use in uses) for name in uses[0]}
     if refused := sum(one["refused"] for one in verdicts):
         summary["refused"] = refused
     if all("trained_on" in one for one in verdicts):

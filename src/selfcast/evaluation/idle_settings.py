@@ -43,7 +43,7 @@ def _idle(config: EvaluationConfig, sources: Sequence[Source]) -> Iterator[tuple
     yield "reward.", "overlong_tokens", "that penalty is for training"
     yield "sampler.", "rounded", "an evaluation is always exact"
     yield "compute.", "micro_batch_tokens reshard", "an evaluation trains nothing"
-    if not reward.uses_functions:
+    if not (reward.uses_functions or config.tools.environment):
         yield "reward.", "judge timeout_seconds concurrency threaded", "there is no reward.function"
         if reward.correct_at != 1:
             yield "reward.", "correct_at", "the grader says what is right, and gives that 1"

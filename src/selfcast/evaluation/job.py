@@ -8,8 +8,10 @@ from typing import Any
 from selfcast.config.evaluation import EvaluationConfig
 from selfcast.errors import SelfcastError
 from selfcast.evaluation.sets import EvaluationSet
+from selfcast.rewards.judge import Judge
 from selfcast.runs.evaluation_folder import Defaults, EvaluationFolder
 from selfcast.tasks.problem import Problem
+from selfcast.tools.toolbox import Toolbox
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +25,12 @@ class EvaluationJob:
     sets: Sequence[EvaluationSet]
     folder: EvaluationFolder
     on_progress: OnProgress
+    judge: Judge
+    toolbox: Toolbox | None = None
 
     def begin(self, weights: str, prompt_of: Callable[[Problem], Any]) -> dict[str, list[str]]:
         """The ids of each set's problems that have no rollouts yet. A refusal changes no stored setting."""
+        weights += f" {self.toolbox.fingerprint}" if self.toolbox else ""
         self.folder.require_same(self.config, weights)
         missing = {one.name: self._missing(one, prompt_of) for one in self.sets}
         self.folder.save_settings(self.config, self.defaults, weights)

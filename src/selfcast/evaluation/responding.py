@@ -10,19 +10,22 @@ from selfcast.distributed import ranks
 from selfcast.distributed.joining import joined
 from selfcast.evaluation.job import EvaluationJob
 from selfcast.evaluation.sets import EvaluationSet
+from selfcast.evaluation.verdicts import judged_by
 from selfcast.models.description import describe_model
 from selfcast.models.distribution import Distribution
 from selfcast.models.files import model_digest
 from selfcast.models.hardware import pick_device, pick_dtype, reusing_memory
 from selfcast.rollouts.frozen_model import FrozenModel
 from selfcast.rollouts.runner import Purpose, Runner, Sampling
-from selfcast.rollouts.values import Plan
+from selfcast.rollouts.values import Plan, Trajectory
+from selfcast.runs.records import Record
 from selfcast.sampling.engines import chosen_engine, open_sampler, require_engine
 from selfcast.tasks.data.checks import report, without_overlong
 from selfcast.tasks.problem import Problem
 
 # A rank samples so many rollouts between saves. That is several batches, since each save waits for the longest.
 _ROUND = {"cpu": 512, "cuda": 1024}
+_ENVIRONMENTS = 256  # A rank has at most so many open at once.
 _PROMPT = 2048  # The engine is chosen before the prompts are measured, so it allows for so many tokens.
 
 
@@ -34,7 +37,7 @@ def respond(job: EvaluationJob, held: ExitStack) -> None:
     dtype = pick_dtype(config.compute.precision, device)
     chosen = chosen_engine(config.sampler, description, device, dtype, [_distribution(config)], longest)
     sampler = config.sampler.model_copy(update=chosen)
-    model = FrozenModel(description, config.prompt, config.compute, sampler.is_embedded)
+    model = FrozenModel(description, config.prompt, config.compute, sampler.is_embedded, job.toolbox)
     prompter = model.prompter
     with reusing_memory(model.device), joined(model.device, config.compute.timeout_seconds), ExitStack() as engine:
         ranks.gather(lambda: require_engine(sampler))
@@ -45,10 +48,13 @@ def respond(job: EvaluationJob, held: ExitStack) -> None:
         @cache
         def runner() -> Runner:
             prompts = (len(prompter.solution_prompt(one.asked(key))) for one in job.sets for key in missing[one.name])
-            longest = max(prompts) + config.max_new_tokens
+            observed = (
+                (config.prompt.max_tokens or _PROMPT) if config.tools.environment else 0
+            )  # `reset` may add to it.
+            longest = max(prompts) + observed + config.max_new_tokens
             ends, cache_tokens = prompter.end_tokens, config.compute.cache_tokens
             opened = open_sampler(model.policy, ends, sampler, cache_tokens, longest, folder.path, model.device)
-            return Runner(prompter, engine.enter_context(opened), model.description.context_length)
+            return Runner(prompter, engine.enter_context(opened), min(longest, description.context_length or longest))
 
         for one in job.sets:
             _sample(job, model, runner, one, missing[one.name])
@@ -59,27 +65,44 @@ def _sample(
 ) -> None:
     config, prompter, advance = job.config, model.prompter, job.counter("sampling", one)
     advance(len(one.problems) - len(missing))
-    size = max(1, _ROUND[model.device.type] * ranks.count() // config.samples)
+    size = max(
+        1, (_ENVIRONMENTS if config.tools.environment else _ROUND[model.device.type]) * ranks.count() // config.samples
+    )
     sampling = Sampling(config.seed, Purpose.EVALUATION, _distribution(config), config.max_new_tokens)
     sampling = replace(sampling, stop=tuple(config.stop), stop_loops=config.stop_loops)
     for start in range(0, len(missing), size):
         problems = {key: one.asked(key) for key in missing[start : start + size]}
         plans = [Plan(_group_id(key), problem, config.samples) for key, problem in problems.items()]
-        records = [
+        # Rewards may look at an environment, so those cannot wait until all is sampled.
+        groups, judged = (
+            runner().converse(plans, sampling, job.judge)
+            if config.tools.environment
+            else (runner().sample(plans, sampling), [])
+        )
+        records: list[Record] = [
             {
                 "id": key,
                 "source": problem.source,
                 "prompt": prompter.solution_text(problem),
                 "opening": prompter.reply_opening(problem),
-                "responses": [
-                    {"text": rollout.text, "tokens": len(rollout.tokens), "stop": rollout.stop, "ids": rollout.tokens}
-                    for rollout in group.trajectories
-                ],
+                "responses": [_response(rollout, problem) for rollout in group.trajectories],
             }
-            for (key, problem), group in zip(problems.items(), runner().sample(plans, sampling), strict=True)
+            for (key, problem), group in zip(problems.items(), groups, strict=True)
         ]
+        for record, own in zip(records, judged, strict=False):
+            record["judged_by"] = judged_by(job, one, record["id"])
+            for response, judgement in zip(record["responses"], own, strict=True):
+                response["judgement"] = judgement._asdict()
         ranks.lead(partial(job.folder.add_responses, one.name, records))
         advance(len(records))
+
+
+def _response(rollout: Trajectory, problem: Problem) -> Record:
+    response = {"text": rollout.text, "tokens": len(rollout.tokens), "stop": rollout.stop, "ids": rollout.tokens}
+    if rollout.turns is None:
+        return response
+    attempt = rollout.attempt(problem, "")
+    return response | rollout.conversation | {"opening": attempt.opening, "messages": attempt.messages}
 
 
 def _distribution(config: EvaluationConfig) -> Distribution:

@@ -48,9 +48,9 @@ class EvaluationSet:
 def load_sets(config: EvaluationConfig, sources: Sequence[Source]) -> list[EvaluationSet]:
     dataset = config.dataset.model_copy(update={"eval_split": config.dataset.eval_split or config.dataset.split})
     grader = None if config.reward.grader else config.default_grader
-    sets = []
+    sets, plays = [], bool(config.tools.environment)
     for source, name in zip(sources, distinct_names(sources), strict=True):
-        stream = islice(source.problems("evaluation", dataset, config.reward, config.limit), config.limit)
+        stream = islice(source.problems("evaluation", dataset, config.reward, config.limit, plays), config.limit)
         problems = report(checked((as_trained(problem, grader) for problem in stream), config.reward), name)
         require_graders(problems)
         sets.append(EvaluationSet(name, source, problems, grader))

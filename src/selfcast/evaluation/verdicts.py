@@ -7,6 +7,7 @@ from itertools import batched, islice
 from typing import Any
 
 from selfcast.config.reward import GRADER, RewardConfig
+from selfcast.errors import SelfcastError
 from selfcast.evaluation.job import EvaluationJob
 from selfcast.evaluation.sets import EvaluationSet
 from selfcast.evaluation.voting import majority_score
@@ -15,25 +16,31 @@ from selfcast.runs.records import RAN_OUT, Record
 from selfcast.tasks.problem import Problem
 from selfcast.tasks.templated import split_templated
 from selfcast.tasks.thinking import open_thinking, thinking_opened_by
+from selfcast.tools.turns import Turn, tool_use
 
 _GRADERS_VERSION = 2  # A release raises it if its graders may decide otherwise, so that older verdicts are renewed.
 _GRADED_TOGETHER = 512  # rollouts
 
 
-def grade(job: EvaluationJob, one: EvaluationSet, judge: Judge, earlier: Mapping[str, Record]) -> list[Record]:
+def grade(job: EvaluationJob, one: EvaluationSet, earlier: Mapping[str, Record]) -> list[Record]:
     """A verdict for each problem that has rollouts, in the set's order. `earlier` has verdicts to reuse, by id."""
     reward, advance = job.config.reward, job.counter("grading", one)
-    judging, verdicts = _judging(reward, judge), {}
+    verdicts = {}
 
     def ungraded() -> Iterator[tuple[Problem, Record, Record]]:
         for record in job.folder.responses(one.name):
             if (index := one.index_of.get(key := record["id"])) is None:
                 continue
             digests = {
-                "judged_by": _digest([judging, int(one.problems.entries["grading"][index])]),
+                "judged_by": judged_by(job, one, key),
                 "prompt": _digest(record["prompt"]),
                 "rollouts": _digest([(rollout["text"], rollout["stop"]) for rollout in record["responses"]]),
             }
+            if record.get("judged_by", digests["judged_by"]) != digests["judged_by"]:
+                raise SelfcastError(
+                    f"{job.folder.path} holds rollouts that were rewarded otherwise, in environments that are gone: "
+                    "choose another --out"
+                )
             old = earlier.get(key, {})
             if old.get("digests") == digests and not any(old["faults"]):  # A fault, such as a timeout, may pass.
                 verdicts[key] = old
@@ -43,12 +50,21 @@ def grade(job: EvaluationJob, one: EvaluationSet, judge: Judge, earlier: Mapping
 
     for batch in batched(ungraded(), max(1, _GRADED_TOGETHER // job.config.samples)):
         attempts = [
-            Attempt(problem, rollout["text"], rollout["ids"], rollout["stop"] != "end", group, opening)
+            Attempt(
+                problem,
+                rollout["text"],
+                rollout["ids"],
+                rollout["stop"] != "end",
+                group,
+                rollout.get("opening", opening),
+                rollout.get("messages", ()),
+            )
             for group, (problem, record, _) in enumerate(batch)
             for opening in [_opening(record)]
             for rollout in record["responses"]
         ]
-        judged = iter(judge(attempts))
+        stored = (Judgement(**rollout["judgement"]) for _, record, _ in batch for rollout in record["responses"])
+        judged = stored if job.config.tools.environment else iter(job.judge(attempts))
         for problem, record, digests in batch:
             judgements = list(islice(judged, len(record["responses"])))
             verdicts[record["id"]] = _verdict(problem, record, judgements, reward) | {"digests": digests}
@@ -56,8 +72,13 @@ def grade(job: EvaluationJob, one: EvaluationSet, judge: Judge, earlier: Mapping
     return [verdicts[key] for key in one.index_of if key in verdicts]
 
 
+def judged_by(job: EvaluationJob, one: EvaluationSet, key: str) -> str:
+    """A digest of all that judges a problem's rollouts."""
+    return _digest([_judging(job.config.reward, job.judge), int(one.problems.entries["grading"][one.index_of[key]])])
+
+
 def _verdict(problem: Problem, record: Record, judgements: Sequence[Judgement], reward: RewardConfig) -> Record:
-    rubric = problem.rubric
+    rubric, talks = problem.rubric, [rollout["turns"] for rollout in record["responses"] if "turns" in rollout]
     return {
         "id": record["id"],
         "source": problem.source,
@@ -75,7 +96,7 @@ def _verdict(problem: Problem, record: Record, judgements: Sequence[Judgement], 
         "tokens": [rollout["tokens"] for rollout in record["responses"]],
         "cut_off": [rollout["stop"] in RAN_OUT for rollout in record["responses"]],
         "refused": sum(rollout["stop"] == "refused" for rollout in record["responses"]),
-    }
+    } | ({"tool_use": [tool_use(Turn(**turn) for turn in turns) for turns in talks]} if talks else {})
 
 
 def _opening(record: Record) -> str:

@@ -19,11 +19,11 @@ from selfcast.forecasts.outcomes import outcomes_of
 from selfcast.inference.asked import OnProgress
 from selfcast.inference.forecasting import group_of
 from selfcast.inference.locating import find_forecaster, forecaster_home
-from selfcast.models.description import describe_model
+from selfcast.models.description import ModelDescription, describe_model
 from selfcast.models.files import model_digest
 from selfcast.models.hardware import reusing_memory
 from selfcast.models.prompt_states import prompt_states, usual_depth
-from selfcast.rewards.judge import Rewards, make_judge, reward_settings
+from selfcast.rewards.judge import Judge, Rewards, make_judge, reward_settings
 from selfcast.rollouts.frozen_model import FrozenModel
 from selfcast.rollouts.runner import Purpose, Sampling
 from selfcast.rollouts.values import Group, Plan
@@ -34,6 +34,10 @@ from selfcast.tasks.data.checks import checked, report, without_overlong, withou
 from selfcast.tasks.data.sources import Source
 from selfcast.tasks.data.splits import require_graders
 from selfcast.tasks.problem import Problem
+from selfcast.tools.inheriting import GivenTools
+from selfcast.tools.listing import Environments, Tools
+from selfcast.tools.toolbox import Toolbox, rewarded_by
+from selfcast.user_code import UserFiles
 
 _ROUND = {"cpu": 128, "cuda": 2048}  # solutions between reports of progress
 
@@ -43,18 +47,44 @@ def fit_forecaster(
     data: Any,
     reward: Rewards | Record | None = None,
     on_progress: OnProgress = lambda *_: None,
+    *,
+    tools: Tools | Record | None = None,
+    environment_factory: Environments | None = None,
     **settings: Any,
 ) -> Record:
-    """Fit and save a head, if it beats chance. `reward` is as for `train`, or the section of settings."""
+    """Fit and save a head, if it beats chance. `reward` and `tools` are as for `train`, or their sections of settings."""
     function = None if isinstance(reward, Mapping) else reward
     section = reward_settings(function) if function else reward or {}
-    config = validate(FitConfig, {"model": model, "data": data, "reward": section, **settings})
-    judge, source = make_judge(config.reward, function), Source.of(config.data)
-    description = describe_model(model_location(config.model))
-    home, before = forecaster_home(description.name, config.forecaster), _earlier(description.name, config)
+    settings, given = (
+        {"model": model, "data": data, "reward": section, **settings},
+        GivenTools.of(tools, environment_factory),
+    )
+    config = validate(FitConfig, settings)
+    source, description = Source.of(config.data), describe_model(model_location(config.model))
+    before = _earlier(description.name, config)
+    settings["tools"] = given.over(before.conditions.tools.model_dump() if before else {}, config.model)
+    with UserFiles(), given.opened(settings["tools"]) as toolbox:
+        config = validate(FitConfig, merge(settings, rewarded_by(toolbox, config.reward)))
+        return _fit(config, description, before, source, make_judge(config.reward, function), toolbox, on_progress)
+
+
+def _fit(
+    config: FitConfig,
+    description: ModelDescription,
+    before: SavedForecaster | None,
+    source: Source,
+    judge: Judge,
+    toolbox: Toolbox | None,
+    on_progress: OnProgress,
+) -> Record:
+    home = forecaster_home(description.name, config.forecaster)
     changes = config.model_dump(include={"max_new_tokens", "prompt", "sampling"}, exclude_unset=True, exclude_none=True)
     conditions = validate(Conditions, merge(before.conditions.model_dump() if before else {}, changes))
-    frozen, digest = FrozenModel(description, conditions.prompt, config.compute), model_digest(description)
+    conditions = conditions.model_copy(update={"tools": config.tools.without_paths()})
+    frozen, digest = (
+        FrozenModel(description, conditions.prompt, config.compute, toolbox=toolbox),
+        model_digest(description),
+    )
     problems = _draw(source, config, frozen, conditions)
     conditions = decided(conditions, frozen.prompter, problems)
     # Written forecasts were trained for the earlier conditions alone.
@@ -130,7 +160,8 @@ def _taken(path: Path) -> SelfcastError:
 def _draw(source: Source, config: FitConfig, model: FrozenModel, conditions: Conditions) -> list[Problem]:
     """Distinct problems: a repeat would give away its twin's outcome, and look like skill."""
     grader = None if config.reward.grader else conditions.grader
-    stream = (as_trained(problem, grader) for problem in source.problems("training", config.dataset, config.reward))
+    read = source.problems("training", config.dataset, config.reward, None, bool(config.tools.environment))
+    stream = (as_trained(problem, grader) for problem in read)
     problems = checked(stream, config.reward)
     distinct = without_repeats(problems)
     limit = model.room_after(conditions.max_new_tokens, conditions.prompt.max_tokens)

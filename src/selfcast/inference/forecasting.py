@@ -45,7 +45,7 @@ class Prediction:
 
 def group_of(problem: Problem) -> int:
     """By its text, so that a problem gets the same random numbers alone as in any file."""
-    return zlib.crc32(problem.whole_text.encode())
+    return zlib.crc32((problem.whole_text + problem.setting).encode())
 
 
 def checked_prompt(problem: Problem, model: FrozenModel, conditions: Conditions, written: bool) -> list[int]:

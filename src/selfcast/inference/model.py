@@ -1,6 +1,7 @@
 """`selfcast.Model`: a model and its forecaster, loaded once and asked many times."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,9 @@ from selfcast.runs.records import Record
 from selfcast.tasks.data.checks import why_ungradable
 from selfcast.tasks.data.finding import Purpose
 from selfcast.tasks.data.reading import Entry
+from selfcast.tools.inheriting import GivenTools
+from selfcast.tools.listing import Environments, Tools
+from selfcast.user_code import UserFiles
 
 _BATCH = 256  # rows
 
@@ -35,8 +39,16 @@ def _silent(*_: object) -> None:
 class Model:
     """Its methods return what the commands print as JSON, and take the commands' options as keywords."""
 
-    def __init__(self, model: str | Path, **settings: Any) -> None:
-        self._config = config = validate(LoadConfig, {"model": model, **settings})
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        tools: Tools | Mapping[str, Any] | None = None,
+        environment_factory: Environments | None = None,
+        **settings: Any,
+    ) -> None:
+        given = GivenTools.of(tools, environment_factory)
+        self._config = config = validate(LoadConfig, {"model": model, "tools": given.section, **settings})
         description, self._has_own_reward = describe_model(model_location(config.model)), False
         if not (path := find_forecaster(description.name, config.forecaster)):
             raise self._refusal(f"has no forecaster{f' at {config.forecaster}' if config.forecaster else ''}", False)
@@ -48,7 +60,9 @@ class Model:
         if saved.model_digest != model_digest(description):
             raise self._refusal(f"has other weights, or another chat template, than {path} was made for", True)
         self.conditions = saved.conditions
-        self._model = FrozenModel(description, saved.conditions.prompt, config.compute)
+        self._files = UserFiles()
+        with self._files, given.opened(given.over(saved.conditions.tools.model_dump(), config.model)) as toolbox:
+            self._model = FrozenModel(description, saved.conditions.prompt, config.compute, toolbox=toolbox)
         self._stronger: dict[str, Respondent] = {}
 
     def forecast(self, problem: Question, **settings: Any) -> Record:
@@ -74,7 +88,7 @@ class Model:
         if config.hints:
             self._require_written("hints")
         if (name := config.escalate_to) and name not in self._stronger:
-            self._stronger[name] = Respondent.stronger(name, self.conditions, self._config.compute)
+            self._stronger[name] = Respondent.stronger(name, self.conditions, self._config.compute, self._model.toolbox)
 
         def work(entries: Sequence[Entry]) -> Iterator[Record]:
             predictions = self._predict(entries, config, written, with_notions=config.hints)
@@ -86,7 +100,7 @@ class Model:
                     yield {"error": one}
                 else:
                     record = next(solved)
-                    yield record | _gold(entry, record) | {"forecast": dict(vars(one)), "error": None}
+                    yield record | _gold(entry, record) | {"forecast": dict(vars(one)), "error": record.get("error")}
 
         return self._stream(data, config, "evaluation", work, "solving", on_progress)
 
@@ -148,7 +162,9 @@ class Model:
         on_progress: OnProgress,
     ) -> Iterator[Record]:
         def batch(entries: Sequence[Entry]) -> list[Record]:
-            with reusing_memory(self._model.device):  # The caller's code, between batches, finds the process unchanged.
+            # The caller's code, between batches, finds the process unchanged and no environment open.
+            toolbox = self._model.toolbox
+            with reusing_memory(self._model.device), self._files, closing(toolbox) if toolbox else nullcontext():
                 return list(work(entries))
 
         entries, total = read_entries(data, config.dataset, purpose)

@@ -19,6 +19,7 @@ from selfcast.rollouts.values import Plan
 from selfcast.runs.folder import model_location
 from selfcast.runs.records import Record
 from selfcast.tasks.problem import Problem
+from selfcast.tools.toolbox import Toolbox
 
 _UNTRAINED_LIMIT = 4096  # a model that was not trained to be brief needs room
 
@@ -31,7 +32,7 @@ class Respondent:
     conditions: Conditions
 
     @classmethod
-    def stronger(cls, name: str, first: Conditions, compute: ComputeConfig) -> Self:
+    def stronger(cls, name: str, first: Conditions, compute: ComputeConfig, toolbox: Toolbox | None) -> Self:
         """It needs no forecaster. Without one it is asked in the first model's words, in its own chat format."""
         description = describe_model(model_location(name))
         if path := find_forecaster(description.name):
@@ -40,7 +41,7 @@ class Respondent:
             prompt = PromptConfig(solution=first.prompt.solution, system=first.prompt.system)
             limit = max(first.max_new_tokens, _UNTRAINED_LIMIT)
             conditions = Conditions(max_new_tokens=limit, grader=first.grader, prompt=prompt)
-        return cls(FrozenModel(description, conditions.prompt, compute), conditions)
+        return cls(FrozenModel(description, conditions.prompt, compute, toolbox=toolbox), conditions)
 
     def plan(self, problem: Problem, config: SolveConfig, hints: Sequence[str] = ()) -> Plan:
         """One rollout. Hints are left out if they would shorten it."""
@@ -79,5 +80,6 @@ def _route(
     plan = first.plan(problem, config, prediction.notions or () if config.hints else ())
     is_code = plan.problem.rubric and plan.problem.rubric.grader == "code"
     is_doubtful = (unknown or config.doubtful_from <= rate <= config.doubtful_to) and not is_code
-    votes, budget = config.votes if is_doubtful else 1, prediction.budget if config.budget else None
+    can_stop = config.budget and not first.model.toolbox  # A conversation that was stopped cannot be taken up again.
+    votes, budget = config.votes if is_doubtful else 1, prediction.budget if can_stop else None
     return replace(plan, rollouts=votes, budget=budget), False

@@ -39,7 +39,8 @@ class Solver:
         for record, before, after in zip(records, begun, groups, strict=True):
             pairs = zip(before.trajectories, after.trajectories, strict=True)
             again = sum(len(old.prompt) + len(old.tokens) for old, new in pairs if new is not old)
-            record["tokens_read"] = len(before.trajectories[0].prompt) * min(2, before.plan.rollouts) + again
+            results = sum(len(one.tokens) - one.generated for one in after.trajectories)
+            record["tokens_read"] = len(before.trajectories[0].prompt) * min(2, before.plan.rollouts) + again + results
         return list(records)
 
     def _begin(self, plans: Sequence[Plan]) -> list[Group]:
@@ -81,9 +82,12 @@ class Solver:
 
     def _answers(self, group: Group) -> list[str | None]:
         """A rollout that was cut off has none, and a program is no answer to vote on."""
-        rubric, opening = _rubric(group), self.model.prompter.reply_opening(group.plan.problem)
+        problem, rubric = group.plan.problem, _rubric(group)
+        opening = self.model.prompter.reply_opening(problem)
         return [
-            grade(opening + one.text, "", rubric).answer if one.stop == "end" and rubric.grader != "code" else None
+            grade(one.attempt(problem, opening).reply, "", rubric).answer
+            if one.stop == "end" and rubric.grader != "code"
+            else None
             for one in group.trajectories
         ]
 
@@ -98,7 +102,9 @@ class Solver:
             for at, answer in enumerate(answers)
             if answer and (answer in winners or any(same_answer(answer, winner, rubric) for winner in winners))
         )
-        at = next(winning, next((at for at, one in enumerate(group.trajectories) if one.stop == "end"), 0))
+        at = next(
+            winning, next((at for at, one in enumerate(group.trajectories) if one.stop == "end" and not one.fault), 0)
+        )
         chosen = group.trajectories[at]
         return chosen, {
             "answer": answers[at],
@@ -110,6 +116,8 @@ class Solver:
             "agreeing": most,
             "hints": list(group.plan.hints),
             "tokens_written": group.tokens,
+            **chosen.conversation,
+            **({"error": chosen.reason} if chosen.fault else {}),
         }
 
 

@@ -13,17 +13,26 @@ from selfcast.models.hardware import pick_device, pick_dtype
 from selfcast.models.policy import Policy
 from selfcast.rollouts.runner import Runner
 from selfcast.sampling.embedded import EmbeddedSampler
-from selfcast.tasks.prompts import Prompter
+from selfcast.tools.prompting import make_prompter
+from selfcast.tools.toolbox import Toolbox
 
 
 class FrozenModel:
     def __init__(
-        self, description: ModelDescription, prompt: PromptConfig, compute: ComputeConfig, embedded: bool = True
+        self,
+        description: ModelDescription,
+        prompt: PromptConfig,
+        compute: ComputeConfig,
+        embedded: bool = True,
+        toolbox: Toolbox | None = None,
     ) -> None:
         """If the sampler is not the `embedded` one, the policy only hands its weights over, and stays on the CPU."""
         self.description, self.device, self._compute = description, pick_device(compute.device), compute
         self._home = self.device if embedded else torch.device("cpu")
-        self.prompter = Prompter(description.tokenizer, description.end_tokens, prompt)
+        self.toolbox, self.prompter = (
+            toolbox,
+            make_prompter(description.tokenizer, description.end_tokens, prompt, toolbox),
+        )
 
     def room_after(self, prompt_tokens: int, wanted: int) -> int:
         """How many of the wanted tokens the context holds."""

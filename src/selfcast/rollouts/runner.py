@@ -41,13 +41,13 @@ class Runner:
 
     def run(self, plans: Sequence[Plan], sampling: Sampling, judge: Judging) -> list[Group]:
         if isinstance(self.prompter, ToolPrompter):
-            return self._rewarded(*self._converse(self.prompter, plans, sampling, judge), sampling.penalty)
+            return self._rewarded(*self.converse(plans, sampling, judge), sampling.penalty)
         return self.reward(self.sample(plans, sampling), judge, sampling.penalty)
 
     def sample(self, plans: Sequence[Plan], sampling: Sampling) -> list[Group]:
         """A group for each plan, in order and without rewards. A forecast is written without tools."""
         if isinstance(self.prompter, ToolPrompter) and sampling.purpose != Purpose.FORECASTS:
-            return self._converse(self.prompter, plans, sampling, lambda _: [])[0]
+            return self.converse(plans, sampling, lambda _: [])[0]
         with progress.phase("sampling"):
             return [self.group(one, sampling) for one in self.fly(self.underway(plans, sampling), sampling).land()]
 
@@ -70,10 +70,12 @@ class Runner:
         judged = ranks.spread(partial(self._judged, judge), groups, [len(group.trajectories) for group in groups])
         return self._rewarded(groups, judged, penalty)
 
-    def _converse(
-        self, prompter: ToolPrompter, plans: Sequence[Plan], sampling: Sampling, judge: Judging
+    def converse(
+        self, plans: Sequence[Plan], sampling: Sampling, judge: Judging
     ) -> tuple[list[Group], list[list[Judgement]]]:
-        """A group is sampled and judged on one rank, which has its environments."""
+        """Sample with tools. A group is also judged on the rank that samples it, which has its environments."""
+        prompter = self.prompter
+        assert isinstance(prompter, ToolPrompter)
         work = partial(self._conversations, prompter, replace(sampling, stop=(*sampling.stop, *prompter.stop)), judge)
         with self._sampler.apart():
             done = ranks.spread(work, plans, [plan.rollouts * (plan.budget or sampling.limit) for plan in plans])

@@ -62,6 +62,12 @@ class Trajectory:
         )
 
     @property
+    def conversation(self) -> dict[str, Any]:
+        """What a record holds of it besides, if it had tools."""
+        turns = {} if self.turns is None else {"turns": [turn.record for turn in self.turns]}
+        return {**turns, **({"observation": self.observation} if self.observation else {})}
+
+    @property
     def generated(self) -> int:
         """How many of its tokens are not tools' results."""
         return len(self.tokens) - (len(self.inserted) if self.turns else 0)

@@ -11,6 +11,7 @@ _LOOP_REMEDY = (
     "Many fall into a loop, so a higher limit would not help. Raise the temperature, or if the task needs long "
     "repetitions, set sampling.stop_loops=false."
 )
+_TOOLS_REMEDY = "Raise --max-new-tokens, which counts the tools' results too, or tools.max_turns."
 _ENOUGH_PROBLEMS = 8  # Fewer may all be alike by chance.
 _NEARLY_ALL = 0.95
 NO_CUTOFF = "Turn it off with steering.cutoff=false or instant.cutoff_loss=0."
@@ -42,7 +43,9 @@ def first_look(history: Sequence[Line], config: Config) -> dict[str, str]:
         name, cause = _cause(meaningful(steps, knows_correctness(history, config)), config)
         return {name: f"Nothing is being learnt from the first rollouts: {cause} {anew}"}
     findings = {}
-    if (share := last["cut_off_share"]) > 0.5 and _are_loops(share, last["length"], config):
+    if (share := last["cut_off_share"]) > 0.5 and config.tools.enabled:
+        findings["first cut off"] = f"{share:.0%} of the first rollouts are cut off. {_TOOLS_REMEDY} {anew}"
+    elif share > 0.5 and _are_loops(share, last["length"], config):
         findings["first cut off"] = f"{share:.0%} of the first rollouts are cut off. {_LOOP_REMEDY} {anew}"
     elif share > 0.5:
         fact = f"{share:.0%} of the first rollouts are cut off at {config.max_new_tokens} tokens"
@@ -95,6 +98,8 @@ def _cause(recent: Sequence[Line], config: Config) -> tuple[str, str]:
         return "all right", "every one is right. Use harder problems."
     if not any(accuracies):
         outcome = "none is right" if accuracies else "their rewards do not differ"
+        if share("cut_off_share") > 0.5 and config.tools.enabled:
+            return "cut off", f"{share('cut_off_share'):.0%} are cut off and {outcome}. {_TOOLS_REMEDY}"
         if share("cut_off_share") > 0.5 and _are_loops(share("cut_off_share"), share("length"), config):
             return "cut off", f"{share('cut_off_share'):.0%} are cut off and {outcome}. {_LOOP_REMEDY}"
         if share("cut_off_share") > 0.5:

@@ -10,7 +10,7 @@ from typing import Any
 
 from selfcast.config.evaluation import NOTHING, EvaluationConfig
 from selfcast.config.loading import flatten, validate
-from selfcast.config.presets import Settings, without
+from selfcast.config.presets import Settings, merge, without
 from selfcast.errors import SelfcastError, explained
 from selfcast.runs.atomic import write_text
 from selfcast.runs.records import (
@@ -42,7 +42,8 @@ def sampling_settings(config: EvaluationConfig, *ignored: str) -> dict[str, Any]
     others = {"data", "out", "limit", "like", "default_grader", "dataset", "reward", "sampler", "compute"}
     settings = dict(flatten(config.model_dump(exclude={"endpoint", *others})))
     settings |= flatten(config.endpoint.model_dump(include={"url", "options"}), "endpoint.")
-    return {key: value for key, value in settings.items() if key not in ("prompt.forecast", *ignored)}
+    idle = "prompt.forecast", "tools.timeout_seconds", "tools.concurrency"
+    return {key: value for key, value in settings.items() if key not in (*idle, *ignored)}
 
 
 class EvaluationFolder:
@@ -62,9 +63,10 @@ class EvaluationFolder:
 
     def config(self) -> EvaluationConfig:
         manifest = self._read_manifest()
+        settings = without(manifest["settings"], _FORMER_DEFAULTS if manifest["format"] == 1 else {})
         return validate(
-            EvaluationConfig, without(manifest["settings"], _FORMER_DEFAULTS if manifest["format"] == 1 else {})
-        )
+            EvaluationConfig, merge({"prompt": {"tools_column": False}}, settings)
+        )  # It was once not shown.
 
     def defaults(self) -> Defaults:
         with explained(f"cannot read {self._manifest}", TypeError):
@@ -83,7 +85,10 @@ class EvaluationFolder:
         )
         changed = differences(before, now)
         if changed or manifest["weights"] != weights:
-            cause = "; ".join(changed) or f"the files of {config.model} have changed"
+            cause = (
+                "; ".join(changed)
+                or f"the files of {config.model}{' or the tools' * config.tools.enabled} have changed"
+            )
             raise SelfcastError(f"{self.path} holds another evaluation: {cause}. Choose another --out")
 
     def save_settings(self, config: EvaluationConfig, defaults: Defaults, weights: str | None = None) -> None:

@@ -72,6 +72,8 @@ class RunFolder:
             return config
         stored, now = _settings(self.read_settings()[0]), _settings(config)
         kept = {key: stored[key] for key in _ADAPTED - config.model_fields_set}
+        if "tools_column" not in config.prompt.model_fields_set:
+            kept["prompt.tools_column"] = stored["prompt.tools_column"]
         if self._began_in() == 1:
             default = _settings(load_config({"model": config.model, "data": config.data, "method": config.method}))
             kept |= {

@@ -34,7 +34,8 @@ def model_card(config: Config, step: int, history: Sequence[Metrics], working_di
         library_name="transformers",
         tags=["selfcast", "reinforcement-learning"],
     )
-    lora = config.lora
+    lora, environment = config.lora, config.tools.environment or {}
+    tools = [*config.tools.functions, *([environment] if isinstance(environment, str) else environment.values())]
     grader = f"the {config.reward.grader} grader" if config.reward.grader else "the grader that suits the data"
     settings = {
         "Starting model": _code(model),
@@ -44,6 +45,7 @@ def model_card(config: Config, step: int, history: Sequence[Metrics], working_di
         "Reward": " and ".join(
             grader if one == GRADER else f"the function {_code(_own_name(one))}" for one in config.reward.references
         ),
+        **({"Tools": ", ".join(_code(_own_name(one)) for one in tools)} if tools else {}),
         "Steps": f"{step:,} of {config.steps:,}",
         "A step": _step(config),
         "Longest rollout": f"{config.max_new_tokens:,} tokens",

@@ -31,7 +31,7 @@ class Toolbox:
             raise SelfcastError(f"the tool {unnamed[0]!r:.60} has no name: wrap it in a function with a docstring")
         if python in self._functions:
             require_sandbox()
-        self._pool = ThreadPoolExecutor(config.concurrency, "selfcast-tools")
+        self._pool = ThreadPoolExecutor(config.concurrency)
         self._seats: dict[Seat, str] = {}  # All that are open have their environment's name.
         self._free: dict[str, list[Seat]] = {name: [] for name in self._factories or [ONLY]}
         self._schemas: dict[str, list[Schema]] = {}
@@ -87,12 +87,14 @@ class Toolbox:
         return done
 
     def close(self) -> None:
-        seats, self._seats = list(self._seats), {}
+        """Close all environments. Whoever uses the toolbox again gets new ones."""
+        seats, self._seats, self._free = list(self._seats), {}, {name: [] for name in self._free}
         for seat in seats:
             seat.give_up()
         for seat in seats:
             self.start(seat.close)
         self._pool.shutdown()
+        self._pool = ThreadPoolExecutor(self.config.concurrency)
 
     def _new_seat(self, name: str) -> Seat:
         self._seats[seat := Seat(self._functions, self._factories.get(name), self.config)] = name

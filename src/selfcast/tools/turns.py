@@ -38,6 +38,8 @@ def as_messages(turns: Sequence[Turn]) -> list[Message]:
     return [turn.parsed or {"role": turn.role, "name": turn.name, "content": turn.text} for turn in turns[: last + 1]]
 
 
-def tool_counts(turns: Iterable[Turn]) -> dict[str, int]:
-    results = [turn for turn in turns if turn.role == "tool"]
-    return {"tool_calls": len(results), "tool_errors": sum(turn.error for turn in results)}
+def tool_use(turns: Iterable[Turn]) -> dict[str, int]:
+    """The counts of the model's turns, of its calls, and of those that went wrong."""
+    turns = list(turns)
+    calls = sum(turn.role == "tool" for turn in turns)
+    return {"turns": len(turns) - calls, "tool_calls": calls, "tool_errors": sum(turn.error for turn in turns)}

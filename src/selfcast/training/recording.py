@@ -21,7 +21,7 @@ from selfcast.runs.diagnosis import PATIENCE, diagnose, first_look
 from selfcast.runs.folder import Metrics, RunFolder
 from selfcast.runs.measures import set_metric
 from selfcast.runs.records import RAN_OUT, Record
-from selfcast.tools.turns import tool_counts
+from selfcast.tools.turns import tool_use
 from selfcast.training.listeners import Listener, tell
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ class Recorder:
         self.pending = {name: value for name, value in metrics.items() if value is not None}
         tokens = sum(group.tokens for group in groups) + sum(record["forecast_tokens"] for record in records)
         added = {"problems_seen": len(groups), "generated_tokens": tokens, "seconds": time.perf_counter() - started}
-        added |= tool_counts(turn for group in groups for one in group.trajectories for turn in one.turns or ())
+        added |= tool_use(turn for group in groups for one in group.trajectories for turn in one.turns or ())
         self._totals = {name: total + added[name] for name, total in self._totals.items()}
 
     @contextmanager
@@ -142,7 +142,7 @@ def rollout_metrics(groups: Sequence[Group]) -> Metrics:
     if rollouts and all(one.correct is not None for one in rollouts):
         metrics["accuracy"] = fmean(bool(one.correct) for one in rollouts)
     if talks := [one.turns for one in rollouts if one.turns]:
-        metrics["turns"] = fmean(sum(turn.role == "assistant" for turn in turns) for turns in talks)
+        metrics["turns"] = fmean(tool_use(turns)["turns"] for turns in talks)
     if sampled := sum(one.generated for one in rollouts if one.logprobs):
         metrics["entropy"] = -sum(sum(one.logprobs) for one in rollouts) / sampled
     for name in dict.fromkeys(name for one in rollouts for name in one.rewards):
@@ -190,9 +190,7 @@ def group_record(group: Group, kept: bool, signal: bool) -> Record:
 def _rollout_record(one: Trajectory) -> Record:
     verdict = {name: getattr(one, name) for name in ("reward", "correct", "answer", "fault", "reason")}
     parts: Record = {"rewards": dict(one.rewards)} | ({"extras": dict(one.extras)} if one.extras else {})
-    parts |= {} if one.turns is None else {"turns": [turn.record for turn in one.turns]}
-    parts |= {"observation": one.observation} if one.observation else {}
-    return {"text": one.text, "tokens": len(one.tokens), "stop": one.stop, **verdict, **parts}
+    return {"text": one.text, "tokens": len(one.tokens), "stop": one.stop, **verdict, **parts, **one.conversation}
 
 
 def _mean(values: Iterable[float]) -> float:

@@ -12,12 +12,12 @@ from selfcast.tasks.data.judged_by import grading_digest
 from selfcast.tasks.problem import Problem
 
 _LOOKED_AT = 256
-_SEEDS = 10_000
+_TRAINING_SEEDS, _HELD_OUT_SEEDS = 10_000, 256
 
 
 def seed_rows() -> StandIn:
-    data = StandIn(SEEDS)
-    data.value = [{"seed": seed} for seed in range(_SEEDS)]
+    rows, data = [{"seed": seed} for seed in range(_TRAINING_SEEDS + _HELD_OUT_SEEDS)], StandIn(SEEDS)
+    data.value = {"train": rows[:_TRAINING_SEEDS], "test": rows[_TRAINING_SEEDS:]}
     return data
 
 

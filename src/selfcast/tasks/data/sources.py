@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -194,6 +195,7 @@ class Source:
         layout = BENCHMARKS[self.benchmark].layout if self.benchmark else None
         read = partial(to_problems, config=config, need_answers=need_answers, expected=layout)
         for rows in self._included(purpose, config):
+            rows = islice(rows, count if self.in_memory == SEEDS else None)
             yield from episodes(rows, config, read) if for_environment else read(rows)
 
     def _included(self, purpose: Purpose, config: DatasetConfig) -> Tables:
