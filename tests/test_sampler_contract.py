@@ -130,6 +130,34 @@ def gaps(plain, requests, groups, **distribution):
     ]
 
 
+def assert_turns_go_on_from_what_was_added(sampler, plain):
+    """Each ends its turns at its own pace, and gets from one token to more than are read in a pass."""
+    rng, longest = random.Random(1), 140
+    prompts = [[7], *[random_tokens(rng, 40)] * 3, random_tokens(rng, 5)]
+    requests = [Request(prompt, 1, longest + 70, (seed,), has_turns=True) for seed, prompt in enumerate(prompts)]
+    last, added = {}, {}
+    with sampler.apart():
+        tickets = sampler.submit(requests, Distribution())
+        sizes = {ticket: [3, 1, longest] if ticket % 2 else [33, 2] for ticket in tickets}
+        for polled in iter(sampler.poll, {}):
+            additions = {}
+            for ticket, [one] in polled.items():
+                before = last[ticket].tokens + added[ticket] if ticket in last else ()
+                assert one.tokens[: len(before)] == before
+                last[ticket] = one
+                if one.stop == "end" and sizes[ticket] and len(one.tokens) + sizes[ticket][-1] < longest + 70:
+                    additions[ticket] = added[ticket] = tuple(random_tokens(rng, sizes[ticket].pop()))
+                else:
+                    sampler.let_go(ticket)
+            sampler.go_on(additions)
+    assert max(len(one.inserted) for one in last.values()) >= longest
+    assert max(gaps(plain, requests, [[last[ticket]] for ticket in tickets])) < FLOOR
+
+
+def test_turns_go_on_from_what_was_added(sampler, model):
+    assert_turns_go_on_from_what_was_added(sampler, load_plain(model))
+
+
 @pytest.mark.parametrize("distribution", [{}, {"temperature": 0.7}, {"temperature": 1.3, "top_p": 0.8}])
 def test_logprobs_are_those_of_the_distribution_drawn_from(sampler, model, distribution):
     requests = uneven_requests()

@@ -84,10 +84,10 @@ def test_solve_calls_the_tools_of_training(caller, settings):
     with pytest.raises(SelfcastError, match="had the tool add: give all tools again"):
         selfcast.Model(trained.model)
     model = selfcast.Model(trained.model, tools=[add], compute=CPU)
-    for problem in ("What is 1 + 2?", "What is 20 + 40?"):
-        solved = model.solve(problem, votes=3, doubtful_from=0, doubtful_to=1)
-        assert solved["turns"][-1] == {"role": "assistant", "text": solved["text"]} or solved["cut_off"]
-        assert solved["tokens_read"] > 100
+    solutions = list(model.solve_all([f"What is {n} + 2?" for n in range(4)], votes=3, doubtful_from=0, doubtful_to=1))
+    results = {turn["text"] for one in solutions for turn in one["turns"] if turn.get("name") == "add"}
+    assert results
+    assert results <= {"3", "60", "900"}
 
 
 def test_a_tools_column_reaches_the_template_but_not_in_a_run_that_began_without(caller, settings, tmp_path, batches):

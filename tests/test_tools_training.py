@@ -3,12 +3,16 @@
 import random
 import threading
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
 from calling_model import add, make_calling_model, parity, watch_rollouts
+from families import make_family
+from plain_kernels import plain_kernels
 from safetensors.torch import load_file
-from tiny import TURN_END, load_plain, without_times
+from test_sampler_contract import assert_turns_go_on_from_what_was_added
+from tiny import TURN_END, load_plain, load_policy, make_model, without_times
 from transformers import AutoTokenizer
 
 import selfcast
@@ -16,6 +20,8 @@ from selfcast.learning.optimizer import Optimizer
 from selfcast.rollouts import turn_taking
 from selfcast.runs.folder import RunFolder
 from selfcast.sampling import tuned
+from selfcast.sampling.embedded import EmbeddedSampler
+from selfcast.tools.turns import as_messages
 
 SPLICES = {  # What lies between a call and the next turn, written out by hand.
     "qwen": lambda results: f"\n<s>user{_tagged(results)}<end>\n<s>assistant\n",
@@ -204,3 +210,45 @@ def test_edited_tools_do_not_resume_unasked(talks, tmp_path):
         file.write_text(edited)
         with pytest.raises(selfcast.SelfcastError, match="a tool's or the environment's code has changed"):
             selfcast.train(settings | {"steps": 2})
+
+
+@pytest.mark.parametrize("kind", ["async", "threaded", "by group", "grader"])
+def test_a_group_is_rewarded_while_others_are_sampled(talks, monkeypatch, kind):
+    first, rewarded, waited = threading.Lock(), threading.Event(), []
+
+    def waiting(a: int, b: int) -> int:
+        if first.acquire(blocking=False):
+            waited.append(rewarded.wait(20))
+        return a + b
+
+    def judge(response, gold):
+        rewarded.set()
+        return len(response) % 2
+
+    async def async_judge(response, gold):
+        return judge(response, gold)
+
+    def group_judge(completions):
+        return [judge(messages[-1]["content"], "") for messages in completions]
+
+    waiting.__name__, waiting.__doc__ = "add", add.__doc__
+    reward = {"async": async_judge, "threaded": judge, "by group": group_judge, "grader": None}[kind]
+    grade_all, batches = selfcast.rewards.judge.grade_all, watch_rollouts(monkeypatch)
+    monkeypatch.setattr("selfcast.rewards.judge.grade_all", lambda *given: rewarded.set() or grade_all(*given))
+    monkeypatch.setattr(turn_taking, "_PATIENCE", 0.01)
+    section = {"threaded": [reward.__name__]} if kind in ("threaded", "by group") else {}
+    selfcast.train(talks | {"steps": 1, "reward": section, "problems_per_step": 2}, reward, tools=[waiting])
+    assert waited == [True]
+    for one in batches[0]:
+        said = as_messages(one.turns)[-1]["content"] if kind == "by group" else one.text
+        assert one.reward == (len(said) % 2 if reward else 0)
+
+
+@pytest.mark.parametrize(
+    ("family", "paged"), [("gpt-oss", False), ("gpt-oss", True), ("gemma3", False), ("qwen3.5", False), ("gpt2", False)]
+)
+def test_turns_go_on_with_sinks_windows_recurrence_and_on_the_general_path(tmp_path, family, paged):
+    folder = make_model(tmp_path, family) if family == "gpt2" else make_family(tmp_path, family)
+    policy = load_policy(folder)
+    with plain_kernels(policy) if paged else nullcontext():
+        assert_turns_go_on_from_what_was_added(EmbeddedSampler(policy, set(range(400, 430))), load_plain(folder))

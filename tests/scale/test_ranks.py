@@ -8,14 +8,17 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from calling_model import make_calling_model
 from processes import ENVIRONMENT, SELFCAST, descendants, have_ended, run, started, wait_for, write_config
 from safetensors.torch import load_file
 from sharded_updates import updates
 from test_learner import make_examples, relative_error
+from test_tools_commands import GAME
 from test_training import SHORT_FORECASTS
 from tiny import make_model, read_jsonl, without_times
 
 import selfcast
+from selfcast.config.loading import load_config
 
 EXAMPLES = [replace(one, sampler_logprobs=[-6.0] * len(one.response)) for one in make_examples()]
 GROUPED = [replace(one, group=len(one.prompt)) for one in EXAMPLES]
@@ -129,6 +132,18 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one_and_on_three(forecasting, tmp_
             [*SELFCAST, "train", config, "--out", copy, "--nproc", count, *resharding]
         )
         assert_same_run(copy, out)
+
+
+def test_a_run_in_an_environment_on_two_ranks_is_that_of_one(settings, tmp_path):
+    (game := tmp_path / "game.py").write_text(GAME)
+    settings |= {"model": make_calling_model(tmp_path / "caller"), "max_new_tokens": 120, "method": "selfcast"}
+    settings |= {"tools": {"environment": f"{game}:Game", "max_turns": 3}, "reward": {"judge": "environment"}}
+    config = write_config(settings | {"forecast": {"reasoning_tokens": 2, "max_notions": 1}, "lr": 1e-5})
+    run([*SELFCAST, "train", config, "--nproc", 2])
+    alone = selfcast.train(load_config(config, {"out": tmp_path / "alone"})).metrics
+    lines = without_times(read_jsonl(Path(settings["out"], "metrics.jsonl")))
+    assert lines == [pytest.approx(line, rel=1e-3, abs=1e-4) for line in without_times(alone)]
+    assert lines[-1]["tool_calls"] > 10 and any("meta_reward" in line for line in lines)
 
 
 def test_ranks_listen_on_loopback_only_and_save_when_told_to_stop(settings):

@@ -52,7 +52,7 @@ def fit_forecaster(
     environment_factory: Environments | None = None,
     **settings: Any,
 ) -> Record:
-    """Fit and save a head, if it beats chance. `reward` and `tools` are as for `train`, or their sections of settings."""
+    """Fit and save a head, if it beats chance. `reward` and `tools` are as for `train`, or sections of settings."""
     function = None if isinstance(reward, Mapping) else reward
     section = reward_settings(function) if function else reward or {}
     settings, given = (

@@ -5,58 +5,35 @@ one by one, so the same rules give the same result whichever call ends first.
 """
 
 import inspect
-import logging
 import time
 from collections.abc import Iterable, Sequence
-from functools import partial
-from typing import Any
 
 from selfcast import interruption
-from selfcast.config.reward import RewardConfig
-from selfcast.rewards.conventions import Adapted, Attempt, Notes, TrainerState
-from selfcast.rewards.faults import Fault, FaultLog
+from selfcast.rewards.ahead import Ahead
+from selfcast.rewards.conventions import Attempt, Notes, TrainerState
+from selfcast.rewards.faults import Fault
 from selfcast.rewards.overlap import Call, Outcome, Overlap, Started
+from selfcast.rewards.rewarder import Rewarder
 from selfcast.rewards.scores import Score, as_score
-from selfcast.rewards.threads import is_safe_in_threads
-
-log = logging.getLogger(__name__)
 
 MAX_STALLED_PROBLEMS = 8  # They count in a row. Waiting out every rollout of a step could take days.
-_LONG_WAIT_SECONDS = 10.0  # A function that waits this long in one batch gets advice on threads.
 
 Places = tuple[int, ...]  # indices of rollouts in the batch
-
-
-class Rewarder:
-    """One function, with what is known of it from batch to batch."""
-
-    def __init__(self, adapted: Adapted, config: RewardConfig) -> None:
-        self.adapted, self.faults, function = adapted, FaultLog(), adapted.function
-        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        self.is_split = config.concurrency > 1 and adapted.name in (config.threaded or ())
-        may_choose = config.concurrency > 1 and config.threaded is None and not self.is_async
-        self.in_threads = not self.is_async and (self.is_split or (may_choose and is_safe_in_threads(function)))
-        self._may_advise = may_choose and (adapted.batched or not self.in_threads)
-
-    @property
-    def overlaps(self) -> bool:
-        return self.is_async or self.in_threads
-
-    def advise_on_wait(self, seconds: float) -> None:
-        if self._may_advise and seconds > _LONG_WAIT_SECONDS and not self.is_async:
-            name, self._may_advise = self.adapted.name, False
-            log.warning(
-                f"The reward function {name} waited for {seconds:.0f} s in one batch, one call at a time. "
-                f'If it is safe in threads, set reward.threaded = ["{name}"].'
-            )
 
 
 class Batch:
     """One function's calls for one batch."""
 
-    def __init__(self, rewarder: Rewarder, attempts: Sequence[Attempt], state: TrainerState, overlap: Overlap) -> None:
+    def __init__(
+        self,
+        rewarder: Rewarder,
+        attempts: Sequence[Attempt],
+        state: TrainerState,
+        overlap: Overlap,
+        ahead: Ahead | None,
+    ) -> None:
         self._rewarder, self._attempts, self._state, self._overlap = rewarder, attempts, state, overlap
-        self._adapted = rewarder.adapted
+        self._adapted, self._ahead = rewarder.adapted, ahead
         self._scores: dict[int, Score] = {}
         self._metrics: dict[int, list[tuple[str, float]]] = {}  # The key is the call's first rollout.
         self._started: dict[Places, tuple[Started, Notes]] = {}
@@ -139,6 +116,8 @@ class Batch:
         if places in self._started:
             started, notes = self._started.pop(places)
             outcome = self._overlap.outcome(started)
+        elif self._ahead and self._is_ahead(places):
+            outcome, notes = self._ahead.take(self._adapted.name, self._at(places))
         else:
             outcome = self._call_here(places, notes := Notes())
         interruption.check()  # The function may have swallowed it.
@@ -154,13 +133,17 @@ class Batch:
 
     def _start(self, calls: Iterable[Places]) -> None:
         for places in calls if self._rewarder.overlaps and not self._is_outage else ():
-            if places not in self._started:
+            if places not in self._started and not self._is_ahead(places):
                 self._started[places] = self._overlap.start(self._prepared(places, notes := Notes())), notes
 
     def _prepared(self, places: Places, notes: Notes) -> Call:
-        run = self._adapted.bound([self._attempts[at] for at in places], self._state, notes)
-        finish = partial(_one_for_each, len(places)) if self._adapted.batched else lambda value: [value]
-        return Call(self._adapted.name, run, finish, self._rewarder.in_threads)
+        return self._rewarder.prepared(self._at(places), self._state, notes)
+
+    def _at(self, places: Places) -> list[Attempt]:
+        return [self._attempts[at] for at in places]
+
+    def _is_ahead(self, places: Places) -> bool:
+        return bool(self._ahead and self._ahead.has(self._adapted.name, self._at(places)))
 
     def _call_here(self, places: Places, notes: Notes) -> Outcome:
         call = self._prepared(places, notes)
@@ -177,9 +160,3 @@ class Batch:
         if not self._adapted.batched:
             self.start()
         return self._overlap.outcome(self._started.pop(places)[0])
-
-
-def _one_for_each(count: int, returned: Iterable[Any]) -> list[Any]:
-    if len(values := list(returned)) != count:
-        raise ValueError(f"it returned {len(values)} rewards for {count} completions")
-    return values

@@ -1,17 +1,21 @@
 """Rewarding rollouts: the weighted sum of the built-in grader and the user's functions, and what counts as right."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 from selfcast.config.reward import ENVIRONMENT, GRADER, RewardConfig
-from selfcast.rewards.calls import Batch, Rewarder
+from selfcast.rewards.ahead import Ahead
+from selfcast.rewards.calls import Batch
 from selfcast.rewards.conventions import Adapted, Attempt, TrainerState
 from selfcast.rewards.faults import Fault, FaultKind, FaultLog
 from selfcast.rewards.listing import RewardFunction, Rewards, listed_rewards, reward_settings
 from selfcast.rewards.overlap import overlapping
+from selfcast.rewards.rewarder import Rewarder
 from selfcast.rewards.scores import Extra, Score
 from selfcast.rewards.time_limit import time_limit
+from selfcast.tasks.grading.children import Children
 from selfcast.tasks.grading.graders import grade_all
 from selfcast.tasks.grading.verdict import Rubric, Verdict
 from selfcast.user_code import UserFiles, code_fingerprint
@@ -32,6 +36,9 @@ class Judgement(NamedTuple):
     extras: Mapping[str, Extra] = {}  # a dict's texts, and what went to `log_extra`
 
 
+Judging = Callable[[Sequence[Attempt]], list[Judgement]]
+
+
 class Judge:
     def __init__(self, config: RewardConfig, reward: Rewards | None) -> None:
         self._config, self._files = config, UserFiles.current()
@@ -44,6 +51,7 @@ class Judge:
         self._graders = [name for name in self._weights if name not in functions and name.startswith(GRADER)]
         self._grader_faults, self._environment_faults, self._state = FaultLog(), FaultLog(), TrainerState()
         self._logged: dict[str, list[float]] = {}
+        self._ahead: Ahead | None = None
 
     def __call__(self, attempts: Sequence[Attempt]) -> list[Judgement]:
         """A rollout whose environment broke is ungraded, and no function sees it."""
@@ -65,6 +73,24 @@ class Judge:
         by_rollout = zip(*(scores.get(name, ()) for name in self._weights), strict=True)
         return list(map(self._judgement, verdicts, by_rollout))
 
+    @contextmanager
+    def working_ahead(self) -> Iterator[None]:
+        """Within this block, a batch's groups may be given to `begin` before the batch is judged."""
+        try:
+            with self._files, closing(Ahead(self._config)) as self._ahead:
+                yield
+        finally:
+            self._ahead = None
+
+    def begin(self, group: Sequence[Attempt]) -> None:
+        """Start what can be done for one group alone, in other threads."""
+        assert self._ahead
+        if group := [attempt for attempt in group if not attempt.outcome.fault]:
+            if self._graders:
+                self._ahead.grade(group, _grade)
+            for rewarder in self._rewarders.values() if self._config.concurrency > 1 else ():
+                rewarder.begin(group, self._state, self._ahead)
+
     def at_step(self, step: int, steps: int) -> None:
         """Sets `trainer_state`. TRL's `global_step` counts the updates made so far, so it is 0 in the first step."""
         self._state = TrainerState(step, steps)
@@ -75,10 +101,9 @@ class Judge:
         return logged
 
     def _grade(self, attempts: Sequence[Attempt]) -> Sequence[Verdict | None]:
-        """A rollout that was cut off is wrong, whatever it has said so far."""
-        ended = (attempt for attempt in attempts if not attempt.cut_off)
-        verdicts = iter(grade_all((one.reply, one.problem.answer, one.problem.rubric or Rubric()) for one in ended))
-        return [_CUT_OFF if attempt.cut_off else next(verdicts) for attempt in attempts]
+        known = self._ahead.verdicts() if self._ahead else {}
+        others = iter(_grade([attempt for attempt in attempts if id(attempt) not in known]))
+        return [known[id(attempt)] if id(attempt) in known else next(others) for attempt in attempts]
 
     def _call_functions(self, attempts: Sequence[Attempt]) -> dict[str, list[Score]]:
         """Those that keep this thread go first, so that they use up no other call's time."""
@@ -88,7 +113,10 @@ class Judge:
             time_limit(config.timeout_seconds) as clock,
             overlapping(clock, config.concurrency) as overlap,
         ):
-            batches = {name: Batch(rewarder, attempts, self._state, overlap) for name, rewarder in rewarders.items()}
+            batches = {
+                name: Batch(rewarder, attempts, self._state, overlap, self._ahead)
+                for name, rewarder in rewarders.items()
+            }
             scores = {name: batch.scores() for name, batch in batches.items() if not rewarders[name].overlaps}
             rest = {name: batch for name, batch in batches.items() if name not in scores}
             for batch in rest.values():
@@ -146,6 +174,13 @@ class Judge:
                 return said >= 1
         value = asked[0].value
         return value >= 1 if value is not None and (judge or (len(asked) == 1 and value in (0, 1))) else None
+
+
+def _grade(attempts: Sequence[Attempt], children: Children | None = None) -> list[Verdict]:
+    """A rollout that was cut off is wrong, whatever it has said so far."""
+    ended = [(one.reply, one.problem.answer, one.problem.rubric or Rubric()) for one in attempts if not one.cut_off]
+    verdicts = iter(grade_all(ended, children))
+    return [_CUT_OFF if attempt.cut_off else next(verdicts) for attempt in attempts]
 
 
 def make_judge(config: RewardConfig, reward: Rewards | None = None) -> Judge:

@@ -5,11 +5,13 @@ from concurrent.futures import wait
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 from selfcast.interruption import interruptible
 from selfcast.rewards.conventions import Attempt
 from selfcast.rewards.faults import Fault
 from selfcast.rewards.scores import Score
+from selfcast.rollouts.requests import Requests
 from selfcast.rollouts.values import Plan, Trajectory
 from selfcast.sampling.protocol import Completion, Request
 from selfcast.tools.prompting import ToolPrompter
@@ -22,25 +24,27 @@ _FEWEST_TOKENS = 32  # No result is cut to fewer.
 class Conversation:
     """It holds a seat of the toolbox until `leave`. The user's code runs elsewhere, until `pending` is done."""
 
-    def __init__(self, plan: Plan, prompter: ToolPrompter, limit: int, up_to_stop: Callable[[str], str]) -> None:
-        """`limit` is the run's limit on a rollout's tokens."""
-        self.plan, self._prompter, self._limit, self._up_to_stop = plan, prompter, limit, up_to_stop
-        self.request, self.completion = Request((), 1, 0, ()), Completion((), (), "end")
+    def __init__(self, plan: Plan, prompter: ToolPrompter, requests: Requests) -> None:
+        self._plan, self._prompter, self._requests = plan, prompter, requests
+        self.request, self._completion = Request((), 1, 0, ()), Completion((), (), "end")
         self._toolbox, self._seat = prompter.toolbox, prompter.toolbox.take(plan.problem)
         self._turns: list[Turn] = []
         self._results: list[Turn] = []
-        self._outcome, self._is_out_of_turns = Score(), False
+        self._outcome, self._is_out_of_turns, self._has_ended = Score(), False, False
         self._observation, self._opening, self._turn_start = "", "", 0
         self._start(self._reset)
 
-    def begin(self, request_for: Callable[[Plan], Request], context: int | None) -> bool:
-        """Wait for the environment's `reset`. Returns whether there is a `request` to sample."""
+    def begin(self, place: int) -> bool:
+        """Wait for the environment's `reset`. Returns whether there is a `request` for this `place` in the group."""
         self.pending.result()
         if self._observation:
-            problem = self.plan.problem.replaced(text=self.plan.problem.text + self._observation)
-            self.plan = replace(self.plan, problem=problem, prompt=())
-        self.request, self._opening = request_for(self.plan), self._prompter.reply_opening(self.plan.problem)
-        if self._observation and (size := len(self.request.prompt)) > (most := self._prompter.longest(context)):
+            problem = self._plan.problem.replaced(text=self._plan.problem.text + self._observation)
+            self._plan = replace(self._plan, problem=problem, prompt=())
+        request, self._opening = self._requests.request(self._plan), self._prompter.reply_opening(self._plan.problem)
+        self.request = replace(request, samples=1, seed=(*request.seed, place), has_turns=True)
+        if self._observation and (size := len(self.request.prompt)) > (
+            most := self._prompter.longest(self._requests.context)
+        ):
             message = (
                 f"the environment's reset made a prompt of {size:,} tokens, where {most:,} fit (prompt.max_tokens)"
             )
@@ -50,8 +54,8 @@ class Conversation:
     def take_turn(self, completion: Completion) -> bool:
         """Returns whether the turn has calls, which are then under way."""
         before, own = completion.tokens[: self._turn_start], completion.tokens[self._turn_start :]
-        text, self.completion = self._up_to_stop(self._prompter.decode(list(own))), completion
-        turn, calls = self._prompter.read(self.plan.problem, (*self.request.prompt, *before), own, self._opening, text)
+        text, self._completion = self._requests.sampling.up_to_stop(self._prompter.decode(list(own))), completion
+        turn, calls = self._prompter.read(self._plan.problem, (*self.request.prompt, *before), own, self._opening, text)
         self._turns.append(turn)
         if not calls or completion.stop != "end":
             return False
@@ -65,8 +69,10 @@ class Conversation:
         self.pending.result()
         if self._outcome.fault:
             return []
-        written = self.completion.tokens
-        share = 3 * (self._limit - len(written)) // (4 * len(self._results))  # A quarter of the room is for the reply.
+        written = self._completion.tokens
+        share = (
+            3 * (self._requests.sampling.limit - len(written)) // (4 * len(self._results))
+        )  # A quarter of the room is for the reply.
         most = min(self._toolbox.config.result_tokens, max(_FEWEST_TOKENS, share))
         for result in self._results:
             text = self._prompter.shortened(result.text, most)
@@ -75,18 +81,24 @@ class Conversation:
         self._turn_start = len(written) + len(tokens)
         if self._turn_start < self.request.max_tokens:
             return tokens
-        self.completion = replace(self.completion, stop="length")
+        self._completion = replace(self._completion, stop="length")
         return []
 
     def end(self) -> None:
         """Ask the environment for its reward, while the other rollouts go on."""
         if not self._outcome.fault:
             self._start(self._score)
+        self._has_ended = True
 
-    def concluded(self, trajectory: Trajectory) -> tuple[Trajectory, Attempt]:
-        """Add the turns to the trajectory of `completion`, and give the rollout as the rewards see it."""
+    @property
+    def is_concluded(self) -> bool:
+        return self.pending.done() and (self._has_ended or bool(self._outcome.fault))
+
+    def concluded(self) -> tuple[Trajectory, Attempt]:
+        """Wait for the environment's reward. Returns the rollout, and the same as the rewards see it."""
         self.pending.result()
         last, fault = self._said[-1] if self._said else Turn("assistant", ""), self._outcome.fault
+        trajectory = self._requests.trajectory(self._plan, self.request, self._completion)
         trajectory = replace(
             trajectory,
             text=last.text,
@@ -96,7 +108,7 @@ class Conversation:
             fault=fault.kind if fault else None,
             reason=fault.message if fault else None,
         )
-        attempt = trajectory.attempt(self.plan.problem, "")
+        attempt = trajectory.attempt(self._plan.problem, "")
         return trajectory, replace(attempt, environment=self._seat.environment, outcome=self._outcome)
 
     def give_up(self) -> None:
@@ -121,7 +133,7 @@ class Conversation:
         self.pending = self._toolbox.start(guarded)
 
     def _reset(self) -> None:
-        self._observation = self._seat.reset(self._toolbox.row(self.plan.problem))
+        self._observation = self._seat.reset(self._toolbox.row(self._plan.problem))
 
     def _answer(self, calls: Sequence[Call]) -> None:
         self._results = self._seat.answer(calls)
@@ -132,14 +144,15 @@ class Conversation:
 
 @contextmanager
 def conversations(
-    plans: Sequence[Plan], prompter: ToolPrompter, limit: int, up_to_stop: Callable[[str], str]
-) -> Iterator[list[Conversation]]:
-    """One for each plan. However the block ends, no call is still waited for."""
+    plans: Sequence[Plan], prompter: ToolPrompter, requests: Requests
+) -> Iterator[list[list[Conversation]]]:
+    """A group for each plan. However the block ends, no call is still waited for."""
     opened: list[Conversation] = []
     try:
         with interruptible():
-            opened += (Conversation(plan, prompter, limit, up_to_stop) for plan in plans)
-            yield opened
+            opened += (Conversation(plan, prompter, requests) for plan in plans for _ in range(plan.rollouts))
+            in_order = iter(opened)
+            yield [list(islice(in_order, plan.rollouts)) for plan in plans]
     finally:
         for one in opened:
             one.give_up()

@@ -7,26 +7,23 @@ is the same whatever shares its batch, on any number of ranks, and after a resum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from selfcast import progress
 from selfcast.distributed import ranks
 from selfcast.interruption import interruptible
-from selfcast.rewards.judge import Attempt, Judgement
-from selfcast.rollouts.conversation import conversations
+from selfcast.rewards.judge import Attempt, Judgement, Judging
+from selfcast.rollouts.conversing import converse
 from selfcast.rollouts.flight import Flight, Underway
+from selfcast.rollouts.requests import Requests
 from selfcast.rollouts.settings import Purpose, Sampling
-from selfcast.rollouts.turn_taking import take_turns
 from selfcast.rollouts.values import Group, Plan, Trajectory
-from selfcast.sampling.protocol import Completion, Request, Sampler
+from selfcast.sampling.protocol import Request, Sampler
 from selfcast.tasks.prompts import Prompter
 from selfcast.tools.prompting import ToolPrompter
 
 __all__ = ["Judging", "Purpose", "Runner", "Sampling"]
 
-Judging = Callable[[Sequence[Attempt]], list[Judgement]]
-_Judged = tuple[tuple[Trajectory, ...], list[Judgement]]
 _NOTHING = Request((), 0, 0, ())
 
 
@@ -52,15 +49,18 @@ class Runner:
             return [self.group(one, sampling) for one in self.fly(self.underway(plans, sampling), sampling).land()]
 
     def underway(self, plans: Sequence[Plan], sampling: Sampling) -> list[Underway]:
-        return [Underway(plan, self._request(plan, sampling) if plan.rollouts else _NOTHING) for plan in plans]
+        requests = Requests(self.prompter, sampling, self._context)
+        return [Underway(plan, requests.request(plan) if plan.rollouts else _NOTHING) for plan in plans]
 
     def fly(self, groups: Sequence[Underway], sampling: Sampling, most: int | None = None) -> Flight:
         """Each unfinished rollout gets at most `most` more tokens."""
         return Flight(self._sampler, groups, sampling.distribution, most)
 
     def group(self, finished: Underway, sampling: Sampling) -> Group:
-        plan, request = finished.plan, finished.request
-        return Group(plan, tuple(self._trajectory(plan, request, one, sampling) for one in finished.completions))
+        trajectory = partial(
+            Requests(self.prompter, sampling, self._context).trajectory, finished.plan, finished.request
+        )
+        return Group(finished.plan, tuple(map(trajectory, finished.completions)))
 
     @progress.phase("rewarding")
     def reward(
@@ -76,31 +76,11 @@ class Runner:
         """Sample with tools. A group is also judged on the rank that samples it, which has its environments."""
         prompter = self.prompter
         assert isinstance(prompter, ToolPrompter)
-        work = partial(self._conversations, prompter, replace(sampling, stop=(*sampling.stop, *prompter.stop)), judge)
+        sampling = replace(sampling, stop=(*sampling.stop, *prompter.stop))
+        work = partial(converse, self._sampler, prompter, Requests(prompter, sampling, self._context), judge)
         with self._sampler.apart():
             done = ranks.spread(work, plans, [plan.rollouts * (plan.budget or sampling.limit) for plan in plans])
         return [Group(plan, own) for plan, (own, _) in zip(plans, done, strict=True)], [own for _, own in done]
-
-    def _conversations(
-        self, prompter: ToolPrompter, sampling: Sampling, judge: Judging, plans: Sequence[Plan]
-    ) -> list[_Judged]:
-        def request_for(place: int, plan: Plan) -> Request:
-            request = self._request(plan, sampling)
-            return replace(request, samples=1, seed=(*request.seed, place), has_turns=True)
-
-        places = [(plan, place) for plan in plans for place in range(plan.rollouts)]
-        with conversations([plan for plan, _ in places], prompter, sampling.limit, sampling.up_to_stop) as talks:
-            with progress.phase("sampling"):
-                pairs = zip(talks, places, strict=True)
-                begun = [one for one, (_, place) in pairs if one.begin(partial(request_for, place), self._context)]
-                take_turns(self._sampler, begun, sampling.distribution)
-            with progress.phase("rewarding"):
-                ends = [
-                    one.concluded(self._trajectory(one.plan, one.request, one.completion, sampling)) for one in talks
-                ]
-                judgements = iter(judge([attempt for _, attempt in ends]) if ends else ())
-        trajectories = (trajectory for trajectory, _ in ends)
-        return [(tuple(islice(trajectories, plan.rollouts)), list(islice(judgements, plan.rollouts))) for plan in plans]
 
     def _rewarded(
         self, groups: Sequence[Group], judged: Sequence[Sequence[Judgement]], penalty: Callable[[Trajectory], float]
@@ -134,31 +114,6 @@ class Runner:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.knows_correctness = state["knows_correctness"]
-
-    def _request(self, plan: Plan, sampling: Sampling) -> Request:
-        prompt = plan.prompt or self.prompter.solution_prompt(plan.problem, plan.hints)
-        if plan.hints and self._room(prompt, sampling.limit) < sampling.limit:  # Hints must not shorten a rollout.
-            prompt = self.prompter.solution_prompt(plan.problem)
-        budget = self._room(prompt, min(sampling.limit, plan.budget or sampling.limit))
-        seed = sampling.seed, int(sampling.purpose), plan.group
-        return Request(prompt, plan.rollouts, budget, seed, sampling.form, sampling.stop, sampling.stop_loops)
-
-    def _room(self, prompt: Sequence[int], wanted: int) -> int:
-        return min(wanted, self._context - len(prompt)) if self._context else wanted
-
-    def _trajectory(self, plan: Plan, request: Request, completion: Completion, sampling: Sampling) -> Trajectory:
-        cut_early = completion.stop == "length" and request.max_tokens < self._room(request.prompt, sampling.limit)
-        return Trajectory(
-            plan.group,
-            request.prompt,
-            completion.tokens,
-            sampling.up_to_stop(self.prompter.decode(list(completion.tokens))),
-            "cutoff" if cut_early else completion.stop,
-            completion.logprobs,
-            completion.inserted,
-            completion.allowed,
-            completion.versions,
-        )
 
     def _judged(self, judge: Judging, groups: Sequence[Group]) -> list[list[Judgement]]:
         attempts: list[Attempt] = []

@@ -4,7 +4,7 @@ A rollout's random numbers never depend on its batch, but its rounding does. So 
 say when a result joins the batch, and a run repeats bit for bit. Only tools that are slow give that up for speed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 
 from selfcast.models.distribution import Distribution
@@ -13,10 +13,11 @@ from selfcast.sampling.protocol import Sampler
 
 _BEAT = 32  # Results are due on a beat of so many decoding steps, a whole one after their call, or when nothing runs.
 _PATIENCE = 1.0  # The batch waits so many seconds for results that are due. Once that fails, it waits no more.
+_IDLE_SECONDS = 0.05  # With nothing to sample, the caller still gets a turn so often.
 
 
-def take_turns(sampler: Sampler, conversations: Sequence[Conversation], distribution: Distribution) -> None:
-    """Sample these conversations, which have begun, to their ends."""
+def take_turns(sampler: Sampler, conversations: Sequence[Conversation], distribution: Distribution) -> Iterator[None]:
+    """Sample these conversations, which have begun, to their ends. It yields whenever some may have ended."""
     by_ticket = dict(
         zip(sampler.submit([one.request for one in conversations], distribution), conversations, strict=True)
     )
@@ -39,7 +40,7 @@ def take_turns(sampler: Sampler, conversations: Sequence[Conversation], distribu
         due = {ticket: by_ticket[ticket].pending for ticket, at in waiting.items() if at <= beat or not writing}
         if wait(due.values(), patience).not_done:
             patience = 0
-            wait(due.values(), 0 if writing else None, FIRST_COMPLETED)
+            wait(due.values(), 0 if writing else _IDLE_SECONDS, FIRST_COMPLETED)
         additions = {}
         for ticket in [ticket for ticket, pending in due.items() if pending.done()]:
             del waiting[ticket]
@@ -49,3 +50,4 @@ def take_turns(sampler: Sampler, conversations: Sequence[Conversation], distribu
                 end(ticket)
         sampler.go_on(additions)
         writing += len(additions)
+        yield

@@ -15,7 +15,7 @@ _CPU_SECONDS = 10
 _CORES = threading.Semaphore(os.cpu_count() or 1)
 _LONGEST_EXPRESSION, _MOST_BITS, _LARGEST_COUNT = 2000, 10_000, 1000
 
-# This runs in the sandbox. As a notebook does, it shows the value of a last expression.
+# This runs in the sandbox. As a notebook does, it shows the value of a last expression. A null marks a failure.
 _NOTEBOOK = """
 import ast, sys, traceback
 sys.stderr = sys.stdout
@@ -25,12 +25,11 @@ try:
     exec(compile(ast.Module(body, []), "<code>", "exec"), names)
     if last:
         exec(compile(ast.Interactive(last), "<code>", "single"), names)
-    print(end="0")
 except SystemExit as stop:
-    print(end=f"SystemExit: {stop.code}1" if stop.code else "0")
+    print(end=f"SystemExit: {stop.code}\\0" if stop.code else "")
 except BaseException as error:
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == "<code>"]
-    print(end=f"{type(error).__name__}: {error}" + (f" (line {lines[-1]})" if lines else "") + "1")
+    print(end=f"{type(error).__name__}: {error}" + (f" (line {lines[-1]})" if lines else "") + "\\0")
 """
 
 
@@ -49,9 +48,9 @@ def python(code: str) -> str:
             output = run_script([_NOTEBOOK], str(code), _CPU_SECONDS)
     except Ended as ending:
         raise ToolError(f"the program {ending}") from None
-    if output.endswith("1"):
+    if output.endswith("\0"):
         raise ToolError(output[:-1])
-    return output[:-1].rstrip() or "The program printed nothing."
+    return output.rstrip() or "The program printed nothing."
 
 
 def calculator(expression: str) -> str:
@@ -81,7 +80,7 @@ def _power(base: Any, exponent: Any) -> Any:
 
 def _counting(function: Callable[..., int]) -> Callable[..., int]:
     def bounded(*numbers: int) -> int:
-        if numbers and min(numbers) > _LARGEST_COUNT:
+        if numbers and (min(numbers) > _LARGEST_COUNT or min(numbers) * _bits(max(numbers)) > 2 * _MOST_BITS):
             raise OverflowError("the result is too large")
         return function(*numbers)
 
@@ -126,7 +125,7 @@ def _value(node: ast.expr) -> Any:
             value = _FUNCTIONS[name](*map(_value, arguments))
         case _:
             raise ValueError(f"only numbers, + - * / // % **, pi, e and {', '.join(_FUNCTIONS)} are known")
-    if not isinstance(value, float) and _bits(value) > _MOST_BITS:
+    if not math.isfinite(value) if isinstance(value, float) else _bits(value) > _MOST_BITS:
         raise OverflowError("the result is too large")
     return int(value) if isinstance(value, Fraction) and value.denominator == 1 else value
 

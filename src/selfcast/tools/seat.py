@@ -14,11 +14,11 @@ from selfcast.config.tools import ToolsConfig
 from selfcast.rewards.faults import Fault
 from selfcast.rewards.scores import Score, as_score
 from selfcast.rewards.time_limit import TimedOut
+from selfcast.rewards.worker import Worker
 from selfcast.tasks.grading.children import DiedError, KilledError
 from selfcast.tools.built_in import ToolError, python
 from selfcast.tools.listing import Factory, Tool, closer_of, methods_of
 from selfcast.tools.turns import UNKNOWN, Call, Turn
-from selfcast.tools.worker import Worker
 
 log = logging.getLogger(__name__)
 

@@ -57,8 +57,11 @@ def grade(response: str, gold: str | float, grader: str | Rubric = "math") -> Ve
     return _judge(_rules(rubric).extract(response), _gold(gold, rubric), rubric)
 
 
-def grade_all(items: Iterable[tuple[str, str, Rubric]]) -> list[Verdict]:
-    """A verdict for each (response, gold, rubric). What needs a worker or a sandbox runs in parallel."""
+def grade_all(items: Iterable[tuple[str, str, Rubric]], children: Children | None = None) -> list[Verdict]:
+    """A verdict for each (response, gold, rubric). What needs a worker or a sandbox runs in parallel.
+
+    Another thread can end that work by killing `children`.
+    """
     keys = []
     verdicts: dict[object, Verdict] = {}
     slow: dict[object, Callable[[], Verdict]] = {}
@@ -71,7 +74,7 @@ def grade_all(items: Iterable[tuple[str, str, Rubric]]) -> list[Verdict]:
             except _NeedsWorkerError:
                 slow[key] = partial(_judge, answer, gold, rubric)
     if slow:
-        children = Children()
+        children = children or Children()
         with ThreadPoolExecutor(usable_cores(), initializer=children.adopt_thread) as threads:
             try:
                 verdicts.update(zip(slow, threads.map(lambda judge: judge(), slow.values()), strict=True))
