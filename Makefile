@@ -7,7 +7,7 @@ parallel = OMP_NUM_THREADS=1 $(1)/pytest --numprocesses $(WORKERS) --dist loadfi
 
 # These files test the code that calls transformers and PEFT.
 MODEL_TESTS := $(wildcard $(patsubst %,tests/test_%.py,*attention* export flash formats general_path instant learner* lora \
-	memory objects_in_commands prompts sampler* saving starting_models training training_thinking))
+	memory objects_in_commands prompts sampler* saving starting_models tools tools_training training training_thinking))
 
 NEEDED := $(shell cat .python-version)
 is_recent = $(1) -c 'import sys; sys.exit(sys.version_info < tuple(map(int, "$(NEEDED)".split("."))))' 2>/dev/null

@@ -22,6 +22,7 @@ _LAST_THINKING = (
     "{% if loop.last and message.role == 'assistant' %}<think>\n\n</think>{% endif %}"
     "{{ message.content.split('</think>')[-1] }}"
 )
+_ADDITIONS = [{"a": a, "b": 2 * a} for a in (1, 20, 300)]
 TEMPLATES = {
     "qwen": _QWEN.replace("CONTENT", "{{ message.content }}").replace("OPENING", ""),
     "forgetful": _QWEN.replace("CONTENT", _LAST_THINKING).replace("OPENING", "<think>\n"),
@@ -52,22 +53,22 @@ def written_call(style, name="add", **arguments):
     return f"So.</think>{call}" if style == "forgetful" else call
 
 
-def calling_tokenizer(style):
+def calling_tokenizer(style, calls=_ADDITIONS):
     """A style that has no template above gets one that knows nothing of tools, or as `base` none."""
     tokenizer = make_tokenizer(chat=style != "base")
     tokenizer.chat_template = TEMPLATES.get(style, tokenizer.chat_template)
-    tokenizer.add_tokens([written_call(style, a=a, b=2 * a) for a in (1, 20, 300)])
+    tokenizer.add_tokens([written_call(style, **call) for call in calls])
     return tokenizer
 
 
-def make_calling_model(folder, style="qwen", architecture="llama", **overrides):
+def make_calling_model(folder, style="qwen", architecture="llama", calls=_ADDITIONS, **overrides):
     torch.manual_seed(0)
-    tokenizer = calling_tokenizer(style)
+    tokenizer = calling_tokenizer(style, calls)
     model = AutoModelForCausalLM.from_config(make_config(architecture, tie_word_embeddings=False, **overrides))
     with torch.no_grad():  # One steady feature stands in for a bias of the output layer.
         model.get_input_embeddings().weight[:, 0] = 12
         model.get_output_embeddings().weight[:, 0] = 0
-        model.get_output_embeddings().weight[len(tokenizer) - 3 : len(tokenizer), 0] = 1.1
+        model.get_output_embeddings().weight[len(tokenizer) - len(calls) : len(tokenizer), 0] = 1.1
         model.get_output_embeddings().weight[TURN_END, 0] = 1.3
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import datasets
 import pytest
+from calling_model import make_calling_model
 from tiny import make_model
 
 import selfcast
@@ -49,6 +50,19 @@ def test_gsm8k_with_five_rewards(run):
     replies = said("<work>a</work>\n<result>1,200</result>", "So <work>a</work><result>x</result>", "<work>")
     values = [reward(replies, answer=["1200"] * 3) for reward in names["rewards"]]
     assert values == [[1, 0, 0], [1, 0, 0], [1, 0, 0], [1, 1, 0], [1, 1, 0.25]]
+
+
+def test_prices_are_looked_up_with_a_function(run, monkeypatch):
+    def caller(folder):
+        make_calling_model(folder, calls=[{"name": "price", "article": "lamp-7"}, {"name": "price", "article": "gong"}])
+
+    monkeypatch.setitem(globals(), "make_model", caller)
+    small = {"steps": 1, "max_new_tokens": 200, "eval": {"problems": 2}, "forecast": {"enabled": False}}
+    names, folder = run("price_lookup.py", "Qwen/Qwen2.5-0.5B-Instruct", None, **small)
+    turns = [turn for record in folder.stored_rollouts() for one in record["solutions"] for turn in one["turns"]]
+    results = {turn["text"] for turn in turns if turn.get("name") == "price"}
+    assert results == {str(names["PRICES"]["lamp-7"]), "Error: KeyError: 'gong'"}
+    assert (folder.final / "model.safetensors").is_file()
 
 
 def test_countdown_with_a_prefilled_reply(run):

@@ -11,7 +11,9 @@ from transformers import AutoTokenizer
 
 import selfcast
 from selfcast import SelfcastError
+from selfcast.config.loading import load_config
 from selfcast.runs.folder import RunFolder
+from selfcast.tasks.data.splits import load_splits
 
 
 @pytest.fixture(scope="module")
@@ -113,6 +115,21 @@ def test_an_async_environment_may_make_its_own_problems(games):
     [rollout, *_] = next(RunFolder(result.folder).stored_rollouts())["solutions"]
     assert rollout["observation"] in {f"Count to {seed}." for seed in seeds[2:-2]}
     assert min(seeds[:2]) > max(seeds[2:-2])
+
+
+@pytest.mark.parametrize("prompt", [[{"role": "user", "content": ""}], "", "Play."])
+def test_rows_that_only_the_environment_tells_apart_are_held_out_one_by_one(games, prompt):
+    rows = [{"prompt": prompt, "secret": number} for number in (*range(10), 3)]
+    config = load_config(games | {"data": rows, "tools": {"environment": "-"}, "reward": {"function": "environment"}})
+    splits = load_splits(config)
+    assert sorted(problem.columns["secret"] for problem in (*splits.training, *splits.held_out)) == list(range(10))
+    assert len(splits.held_out) == 2
+
+
+def test_seeds_need_a_reward(games, game):
+    del game.get_reward
+    with pytest.raises(SelfcastError, match="give the environment a get_reward, or name a reward"):
+        selfcast.train(games | {"data": "seeds"}, environment_factory=game)
 
 
 def test_a_column_picks_among_environments(games, game, monkeypatch):

@@ -3,8 +3,9 @@
 Control tokens come only from templates, the program's own text and templated problems. All other text is escaped.
 """
 
-import json
 from collections.abc import Sequence, Set
+from contextlib import suppress
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from selfcast.config.data import PromptConfig
@@ -21,16 +22,7 @@ from selfcast.tasks.thinking import (
     thinking_opened_by,
     without_closed_thinking,
 )
-
-Schema = dict[str, Any]  # It describes a tool to the model.
-
-_TOOLS_IN_WORDS = """You may call these tools:
-{tools}
-
-To call one, write this and end your reply. Its result comes in the next message.
-<tool_call>
-{"name": "the tool's name", "arguments": {"an argument's name": "its value"}}
-</tool_call>"""
+from selfcast.tasks.tool_schemas import Schema, made_up_schema, with_tools_in_words
 
 
 class Prompt(NamedTuple):
@@ -58,7 +50,14 @@ class Prompter:
         self.end_token = min(own_end)  # It is written when the program itself ends a rollout.
         if config.template_options and not self.chat:
             raise SelfcastError("prompt.template_options is set, but no chat template is in use: set prompt.chat=true")
-        self.template_has_tools = self.chat and "tools" in str(tokenizer.chat_template)
+
+    @cached_property
+    def template_has_tools(self) -> bool:
+        """Whether the chat template shows the tools that it is given."""
+        with suppress(SelfcastError):
+            asked = [{"role": "user", "content": "Question"}]
+            return self.chat and "made_up_tool" in self._apply_template(asked, True, [made_up_schema("made_up_tool")])
+        return False
 
     def tools_of(self, problem: Problem) -> list[Schema]:
         """The tools that a solution prompt describes."""
@@ -139,7 +138,7 @@ class Prompter:
             return text, thinking_opened_by(text)
         messages = self._messages(problem, template.replace("{problem}", self._controls.escape(question)))
         if tools and not self.template_has_tools:
-            messages, tools = _with_tools_in_words(messages, self._controls.escape(tools)), ()
+            messages, tools = with_tools_in_words(messages, self._controls.escape(tools)), ()
         if not self.chat:
             text = "\n\n".join(message["content"] for message in messages)
             ends_as_given = question[-1:].isspace() and template.endswith("{problem}")
@@ -181,13 +180,6 @@ class Prompter:
         after = self._apply_template(messages, add_generation_prompt=False).rpartition("REPLY")[2]
         added = self._tokenizer.added_tokens_decoder
         return set([token for token in self.encode(after) if token in added and added[token].special][:1])
-
-
-def _with_tools_in_words(messages: Sequence[Message], tools: Sequence[Schema]) -> list[Message]:
-    """They go into the first message, whichever role it has, since not every template takes a system message."""
-    listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
-    first, *others = messages
-    return [first | {"content": f"{_TOOLS_IN_WORDS.replace('{tools}', listed)}\n\n{first['content']}"}, *others]
 
 
 def _parts(problem: Problem) -> Templated:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from selfcast.tasks.prompts import Schema
+from selfcast.tasks.tool_schemas import Schema
 from selfcast.tools.turns import UNKNOWN, Call
 
 CALL_END = "</tool_call>"

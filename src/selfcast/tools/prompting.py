@@ -19,8 +19,9 @@ from selfcast.config.data import PromptConfig
 from selfcast.errors import SelfcastError
 from selfcast.tasks.control_tokens import unescaped
 from selfcast.tasks.problem import Message, Problem
-from selfcast.tasks.prompts import Prompter, Schema
+from selfcast.tasks.prompts import Prompter
 from selfcast.tasks.thinking import after_reasoning, thinking_opened_by
+from selfcast.tasks.tool_schemas import Schema, made_up_schema
 from selfcast.tools.parsing import CALL_END, as_call, read_calls
 from selfcast.tools.toolbox import Toolbox
 from selfcast.tools.turns import UNKNOWN, Call, Turn
@@ -117,7 +118,7 @@ class ToolPrompter(Prompter):
                 {"role": "tool", "name": name, "tool_call_id": "call00000", "content": place}
                 for name, place in zip(names, places, strict=True)
             ]
-            text = self._apply_template([_QUESTION, _calling(names[0]), *results], True, [_schema(names[0])])
+            text = self._apply_template([_QUESTION, _calling(names[0]), *results], True, [made_up_schema(names[0])])
         else:
             turns = [_QUESTION, {"role": "assistant", "content": _ARGUMENT}, {"role": "user", "content": tagged}]
             text = self._apply_template(turns, True)
@@ -130,7 +131,7 @@ class ToolPrompter(Prompter):
     def _reads_own_form(self) -> bool:
         """Whether the template shows tools and their results, and a call that it writes is read back as it was."""
         with suppress(SelfcastError):
-            tools = [_schema("made_up_tool")]
+            tools = [made_up_schema("made_up_tool")]
             asked = self._apply_template([_QUESTION], True, tools)
             called = self._apply_template([_QUESTION, _calling("made_up_tool")], False, tools)
             turn = self._end.split(called[sum(takewhile(bool, map(eq, asked, called))) :])[0]
@@ -146,8 +147,3 @@ def make_prompter(tokenizer: Any, end_tokens: Set[int], config: PromptConfig, to
 def _calling(name: str) -> Message:
     call = {"id": "call00000", "type": "function", "function": {"name": name, "arguments": {"text": _ARGUMENT}}}
     return {"role": "assistant", "content": "", "tool_calls": [call]}
-
-
-def _schema(name: str) -> Schema:
-    parameters = {"type": "object", "properties": {"text": {"type": "string", "description": "-"}}, "required": []}
-    return {"type": "function", "function": {"name": name, "description": "-", "parameters": parameters}}

@@ -14,7 +14,7 @@ from selfcast.errors import SelfcastError, explained
 from selfcast.rewards.listing import environment_settings
 from selfcast.tasks.code.sandbox import require_sandbox
 from selfcast.tasks.problem import Problem
-from selfcast.tasks.prompts import Schema
+from selfcast.tasks.tool_schemas import Schema
 from selfcast.tools.built_in import python
 from selfcast.tools.listing import ONLY, Environments, Tool, Tools, listed_factories, listed_tools, methods_of
 from selfcast.tools.seat import BrokenError, Seat
@@ -77,7 +77,7 @@ class Toolbox:
             self._free[self._seats[seat]].append(seat)
         else:
             del self._seats[seat]
-            seat.close()
+            self.start(seat.close)
 
     def start[Result](self, work: Callable[[], Result]) -> Future[Result]:
         """Have a seat's calls made and waited for. Without threads, that is done at once."""

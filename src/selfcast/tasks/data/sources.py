@@ -196,7 +196,7 @@ class Source:
         read = partial(to_problems, config=config, need_answers=need_answers, expected=layout)
         for rows in self._included(purpose, config):
             rows = islice(rows, count if self.in_memory == SEEDS else None)
-            yield from episodes(rows, config, read) if for_environment else read(rows)
+            yield from episodes(rows, config, need_answers, read) if for_environment else read(rows)
 
     def _included(self, purpose: Purpose, config: DatasetConfig) -> Tables:
         if self.generated:
