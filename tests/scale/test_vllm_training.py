@@ -9,6 +9,7 @@ from unittest import mock
 
 import psutil
 import pytest
+from calling_model import add, make_calling_model, parity
 from processes import SELFCAST, descendants, started, wait_for, write_config
 from test_sampler_contract import ENDS, FLOOR, gaps, make_contract_model, sample, uneven_requests
 from test_training import SHORT_FORECASTS, coin
@@ -55,6 +56,13 @@ def assert_on_policy(metrics, floor=FLOOR):
     updates = [line for line in metrics if line.get("grad_norm")]
     assert len(updates) > 1
     assert max(line["logprob_gap"] for line in updates) < floor
+
+
+def test_conversations_are_sampled_on_policy(settings, engine, tmp_path):
+    settings |= {"model": make_calling_model(tmp_path / "caller", head_dim=32), "sampler": engine, "lr": 1e-3}
+    metrics = selfcast.train(settings | {"max_new_tokens": 150, "tools": {"max_turns": 3}}, parity, tools=[add]).metrics
+    assert_on_policy(metrics)
+    assert metrics[-1]["turns"] > 1.5
 
 
 @pytest.mark.parametrize("method", METHODS)
