@@ -235,7 +235,7 @@ def test_votes(model, monkeypatch, texts, answer, correct):
             asked.extend(requests)
             return list(self.finished)
 
-        def poll(self):
+        def poll(self, *_):
             return self.finished
 
     asked = []

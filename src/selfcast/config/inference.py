@@ -31,7 +31,7 @@ class Conditions(Section):
     @classmethod
     def of(cls, config: Config) -> Self:
         same = {name: getattr(config, name) for name in cls.model_fields if name != "grader"}
-        return cls(**same | {"tools": config.tools.without_paths()})
+        return cls.model_validate(same | {"tools": config.tools.without_paths()})
 
     @property
     def forecast_samples(self) -> int:
