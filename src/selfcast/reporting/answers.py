@@ -85,6 +85,11 @@ def cost(pool: Pool) -> Answer:
         [run.metrics[-1][name] for run in pool.runs] for name in ("generated_tokens", "seconds", "problems_seen")
     )
     details = [f"For {counted(pool.step, 'step')} on {counted(round(fmean(problems)), 'problem')}."]
+    if "tool_calls" in pool.runs[0].metrics[-1]:
+        calls, errors = (
+            round(fmean(run.metrics[-1].get(name, 0) for run in pool.runs)) for name in ("tool_calls", "tool_errors")
+        )
+        details.append(f"It made {counted(calls, 'tool call')}, with {counted(errors, 'error')}.")
     if len(pool.runs) > 1:
         details.append(f"Over seeds, tokens were {count(*tokens)} and the time {duration(*seconds)}.")
     return Answer(f"{count(fmean(tokens))} tokens, {duration(fmean(seconds))}", details)

@@ -28,8 +28,8 @@ ROLLOUTS = {
 }
 TOOLS = {
     "turns": ("Turns in a rollout", False),
-    "tool_calls": ("Tool calls in a rollout", False),
-    "tool_errors": ("Tool errors in a rollout", False),
+    "step_tool_calls": ("Tool calls in a step", False),
+    "tool_error_share": ("Tool calls that ended in an error", True),
 }
 FORECASTS = {
     "difficulty_reward": ("Difficulty reward", False),

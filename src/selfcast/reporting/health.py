@@ -13,13 +13,14 @@ from selfcast.runs.diagnosis import NO_CUTOFF, PATIENCE, diagnose, forecast_reme
 from selfcast.runs.measures import Line, Measure
 
 _LITTLE_SIGNAL, _MANY_CUT_OFF, _MANY_UNGRADED, _MANY_LOST = 0.2, 0.2, 0.02, 0.1
-_MOST_GATED, _FEW_VALID = 0.75, 0.5
+_MOST_GATED, _FEW_VALID, _MANY_TOOL_ERRORS = 0.75, 0.5, 0.2
 _COLLAPSE = 1 / 3  # Length or entropy has collapsed below this share of its early value.
 _LARGE_GAP = 0.1  # Rounding in bf16 makes about 0.03.
 _CHECKS = {
     "signal_share": "signal",
     "cut_off_share": "rollouts cut off",
     "ungraded_share": "ungraded rollouts",
+    "step_tool_calls": "tool calls",
     "length": "length",
     "entropy": "entropy",
     "forecast_valid": "valid forecasts",
@@ -104,6 +105,11 @@ def _signs(steps: Sequence[Line], run: Run) -> Iterator[tuple[str, str]]:
     if (ungraded := lately("ungraded_share", 0)) > _MANY_UNGRADED:
         remedy = "The filter “ungraded” under Rollouts shows why."
         yield "ungraded", f"Of late, {ungraded:.0%} of rollouts could not be graded. {remedy}"
+    if not lately("step_tool_calls", 1):
+        yield "no calls", "Of late, no tool is called. Ask for one in the prompt, or use problems that need it."
+    elif (failed := lately("tool_error_share", 0)) > _MANY_TOOL_ERRORS:
+        remedy = "The filter “tool error” under Rollouts shows why."
+        yield "tool errors", f"Of late, {failed:.0%} of tool calls end in an error. {remedy}"
     for name, form, remedy in (
         ("length", ",.0f", "Check that the rollouts still reason."),
         ("entropy", ".2f", "The model explores little: lower --lr or set loss.kl."),

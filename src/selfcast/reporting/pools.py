@@ -39,6 +39,7 @@ class Run:
         for number, line in enumerate(metrics, 1):
             if missing := _IN_EVERY_LINE - line.keys():
                 raise SelfcastError(f"line {number} of the metrics in {path} has no number for {min(missing)}")
+        metrics = [line | _tool_use(line, before) for line, before in zip(metrics, [{}, *metrics], strict=False)]
         has_accuracy = knows_correctness(metrics, config)
         return cls(path.name, folder, config, fingerprints, meaningful(metrics, has_accuracy), has_accuracy)
 
@@ -144,6 +145,14 @@ def _distinct(names: Sequence[str], longer: Sequence[str]) -> list[str]:
     names = [name if counts[name] == 1 else other for name, other in zip(names, longer, strict=True)]
     counts = Counter(names)
     return [name if counts[name] == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]
+
+
+def _tool_use(line: Metrics, before: Metrics) -> Metrics:
+    """A step's own figures, from the totals that are stored."""
+    if not (line["step"] and "tool_calls" in line):
+        return {}
+    calls, errors = (line.get(name, 0) - before.get(name, 0) for name in ("tool_calls", "tool_errors"))
+    return {"step_tool_calls": calls} | ({"tool_error_share": errors / calls} if calls else {})
 
 
 def _numbers(line: object) -> Metrics:
