@@ -32,6 +32,7 @@ def work(job: dict[str, Any]) -> dict[str, Any]:
 
     def on_step(metrics: dict[str, Any]) -> None:
         totals = {"seconds": metrics["seconds"], "tokens": metrics["generated_tokens"], **spent}
+        totals |= {name: metrics.get(name, 0) for name in ("tool_calls", "tool_errors")}
         for name, total in totals.items():
             result[name].append(total - sum(result[name]))
         for name in ("signal_share", "trained_tokens"):

@@ -1,6 +1,7 @@
 """The same steps through TRL's GRPOTrainer, with fp32 weights and bf16 autocast unless the job says otherwise."""
 
 import time
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -46,18 +47,24 @@ def work(job: dict[str, Any]) -> dict[str, Any]:
         "save_strategy": "no",
         "report_to": "none",
     }
+    environment = config.get("tools", {}).get("environment")
     trainer = GRPOTrainer(
         model=config["model"],
         reward_funcs=getattr(rewards, config["reward"]["function"].partition(":")[2]),
         args=GRPOConfig(**settings | options),
         train_dataset=Dataset.from_list(job["rows"]),
         callbacks=[Clock()],
+        environment_factory=environment and resolve_name(environment),
     )
     trainer.train()
-    lengths = [
-        line["completions/mean_length"] for line in trainer.state.log_history if "completions/mean_length" in line
-    ]
-    return {"seconds": seconds, "tokens": [mean * config["problems_per_step"] * config["samples"] for mean in lengths]}
+    lines = [line for line in trainer.state.log_history if "completions/mean_length" in line]
+    rollouts = config["problems_per_step"] * config["samples"]
+    return {
+        "seconds": seconds,
+        "tokens": [line["completions/mean_length"] * rollouts for line in lines],
+        "tool_calls": [line.get("tools/call_frequency", 0) * rollouts for line in lines],
+        "tool_errors": [line.get("tools/failure_frequency", 0) for line in lines],
+    }
 
 
 if __name__ == "__main__":
