@@ -13,7 +13,7 @@ from lab.tool_tasks import TOOL_TASKS
 
 GAIN = 0.3  # A method's cost is that of gaining so much accuracy.
 _FOLDER = HOME / "tools"
-_RATES, _TUNING_SEED = (1.5e-4, 3e-4, 6e-4), 100
+_RATES, _TUNING_SEED = (3e-4, 6e-4, 1.2e-3), 100
 _TOKENS = {"directory": 55_000, "guessing": 80_000}  # They are enough for GRPO to gain that much.
 _SETTINGS: dict[str, dict[str, Any]] = {
     "directory": {"tools.functions": "lab.tool_tasks:find", "reward.function": "lab.tasks:states_answer"},
