@@ -4,7 +4,7 @@ import asyncio
 import time
 
 CALLS, SECONDS = 2, 0.2
-DONE = "<done>"
+DONE = "Arrived."
 
 
 class _Counting:

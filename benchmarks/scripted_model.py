@@ -1,4 +1,4 @@
-"""A model that is wired to call a tool until that says "done", so that two trainers get the same kind of rollouts.
+"""A model that is wired to call a tool until its last result, so that two trainers get the same kind of rollouts.
 
 No small model calls tools reliably. This one costs as much to run as a trained one of its shape.
 """
@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from benchmarks.environments import DONE
 from benchmarks.random_models import SHAPES
+from selfcast.models.patching import without_progress_bars
 
 FEWEST_WORDS, MOST_WORDS = 16, 48  # A turn has so many random words, each number being equally likely.
 _CALL = '<tool_call>\n{"name": "advance", "arguments": {"steps": 1}}\n</tool_call>'
@@ -37,7 +38,8 @@ def write_scripted_model(folder: Path, layers: int, chat_template: str, texts: l
     )
     words = torch.tensor(tokenizer.encode("".join(spellings))).view(MOST_WORDS, _CHOICES)
     _wire(model, words, *tokenizer.convert_tokens_to_ids([_CALL, _END, DONE]))
-    model.save_pretrained(folder)
+    with without_progress_bars():
+        model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
 

@@ -33,3 +33,17 @@ def test_only_late_trouble_with_tools_is_flagged(tmp_path, calls, errors, findin
 
 def test_a_run_without_tools_has_no_figures_for_them(tmp_path):
     assert "tool call" not in words_of(report(make_run(tmp_path / "run"))).lower()
+
+
+@pytest.mark.parametrize(
+    ("prints", "turns", "difference"),
+    [
+        ({}, 4, "its tools or environment"),
+        ({"tool code": "b"}, 4, "its tools or environment"),
+        ({"tool code": "a"}, 8, "tools.max_turns"),
+    ],
+)
+def test_runs_with_other_tools_are_not_comparable(tmp_path, prints, turns, difference):
+    first = make_run(tmp_path / "first", prints={"tool code": "a"}, tools={"max_turns": 4})
+    second = make_run(tmp_path / "second", prints=prints, tools={"max_turns": turns}, lr=0.1)
+    assert f"second differs from first in {difference}." in words_of(report([first, second], tmp_path / "page.html"))

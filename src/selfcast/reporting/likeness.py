@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from selfcast.reporting.pools import Pool
 
 _OF_EVALUATION = "eval.samples", "eval.temperature", "max_new_tokens", "sampling.stop"
+_OF_TOOLS = "tools.max_turns", "tools.result_tokens"
 _OF_SPEED = "reward.timeout_seconds", "reward.concurrency", "reward.threaded"  # They leave a reward as it is.
 
 
@@ -23,6 +24,9 @@ def differences(pool: Pool, baseline: Pool) -> list[str]:
     run, other, split = pool.runs[0], baseline.runs[0], _split(pool, baseline)
     problems = [f"its {split} problems"] if split in run.differing_fingerprints(other) else []
     settings = _differing(pool, baseline, _OF_EVALUATION) if split == "held-out" else []
+    # The settings only name the tools, so their code says whether they are the same.
+    has_same_tools = run.fingerprints.get("tool code") == other.fingerprints.get("tool code")
+    settings += _differing(pool, baseline, _OF_TOOLS) if has_same_tools else ["its tools or environment"]
     return [*problems, *settings, *grading_differences(pool, baseline)]
 
 
