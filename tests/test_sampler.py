@@ -212,7 +212,9 @@ def test_drain_refuses_to_lose_other_requests_or_to_wait_for_ever(llama):
         drain(sampler, tickets)
 
 
-def test_draws_follow_the_probabilities_exactly():
+@pytest.mark.parametrize("on_a_kernel", [True, False])
+def test_draws_follow_the_probabilities_exactly(monkeypatch, on_a_kernel):
+    monkeypatch.setattr("selfcast.sampling.drawing.CAN_COMPILE", on_a_kernel)
     probabilities = {0: 0.1, 127: 0.25, 128: 0.05, 299: 0.6}
     logits = torch.full((1000, 300), -torch.inf)
     logits[:, list(probabilities)] = torch.tensor(list(probabilities.values())).log()

@@ -7,12 +7,15 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from selfcast.kernels.values import Pointer, Value, code
+
+CAN_COMPILE = bool(find_spec("llvmlite"))  # A GPU's image may lack it, and its checks still compare with the CPU.
 
 type Argument = Tensor | int | float | None
 _ELEMENTS = {torch.float32: "float", torch.float16: "half", torch.int32: "i32", torch.int64: "i64"}
@@ -107,7 +110,7 @@ def _argument(index: int, kind: Any) -> Any:
 
 
 def _machine_code(text: str) -> Any:
-    from llvmlite import binding as llvm  # A run on a GPU never needs it.
+    from llvmlite import binding as llvm
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()

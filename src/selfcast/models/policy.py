@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from selfcast.config.schema import LoraConfig
+from selfcast.kernels.launching import CAN_COMPILE
 from selfcast.models.allocator import returning_freed_memory
 from selfcast.models.compiling import compile_layers
 from selfcast.models.description import ModelDescription
@@ -54,7 +55,7 @@ class Policy:
         self.vocabulary = len(model.get_output_embeddings().weight)
         self.geometry = Geometry.of(description.config)
         self.flash = self.tuned and has_flash(device, dtype, self.geometry.head_size)
-        self.cpu_kernels = self.tuned and device.type == "cpu" and dtype == torch.float32
+        self.cpu_kernels = CAN_COMPILE and self.tuned and device.type == "cpu" and dtype == torch.float32
         # These are CUDA's other fast paths: our decoding kernel, its replay as a graph, and compiled layers.
         self.paged = self.tuned and device.type == "cuda"
         self.graphs = self.paged and (not self.geometry.active_experts or has_grouped_products(device, dtype))

@@ -37,7 +37,7 @@ class Draft:
         self.finished = not request.max_tokens
         self.is_paused = False  # It has finished a turn, and another may follow.
         self.fed = 0  # The model has read so many tokens, counted from the prompt's last.
-        self._end_tokens, self._guide, self._first_version = end_tokens, guide, version
+        self.end_tokens, self._guide, self._first_version = end_tokens, guide, version
         self._stops, self._turn_start = stops, 0
         self._stop: Literal["end", "length", "loop"] = "length"
         self._logprobs: list[float] = []
@@ -65,6 +65,11 @@ class Draft:
         return not self.finished and self.fed == len(self.tokens)
 
     @property
+    def is_plain(self) -> bool:
+        """It has no grammar and no stop strings."""
+        return not (self._guide or self._stops)
+
+    @property
     def allowed(self) -> Allowed | None:
         return self._guide.allowed if self._guide else None
 
@@ -90,8 +95,8 @@ class Draft:
 
         Those past its end, an insertion or a change of `allowed` are dropped.
         """
-        is_plain = not (self._guide or self._stops) and self._end_tokens.isdisjoint(tokens)
-        skips, at, allowed = is_plain and math.isfinite(sum(logprobs)), 0, self.allowed
+        skips = self.is_plain and self.end_tokens.isdisjoint(tokens) and math.isfinite(sum(logprobs))
+        at, allowed = 0, self.allowed
         while at < len(tokens) and self.choosing and self.allowed is allowed:
             self.choose(tokens[at], logprobs[at], version)
             at, self.fed = at + 1, self.fed + 1
@@ -140,7 +145,7 @@ class Draft:
     def _append(self, token: int, logprob: float) -> None:
         self.tokens.append(token)
         self._logprobs.append(logprob)
-        if token in self._end_tokens or (self._stops and self._stops.completed_by(self.tokens, self._turn_start)):
+        if token in self.end_tokens or (self._stops and self._stops.completed_by(self.tokens, self._turn_start)):
             self._stop = "end"
         elif self.request.stop_loops and len(self.tokens) % CHECK_EVERY == 0 and is_looping(self.tokens):
             self._stop = "loop"

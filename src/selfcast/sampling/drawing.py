@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from selfcast.kernels.inversion import invert
+from selfcast.kernels.launching import CAN_COMPILE
 from selfcast.models.distribution import Allowed, Distribution, fp32_blocks
 
 _BUCKET = 128
@@ -39,6 +41,8 @@ def draw_mixed(
 
 def _invert(probabilities: Tensor, uniforms: Tensor) -> Tensor:
     """Invert the cumulative distribution in two levels: a running sum over the whole vocabulary is slow and drifts."""
+    if probabilities.is_cpu and CAN_COMPILE:
+        return invert(probabilities, uniforms)
     rows, vocabulary = probabilities.shape
     if vocabulary % _BUCKET:
         probabilities = pad(probabilities, (0, -vocabulary % _BUCKET))

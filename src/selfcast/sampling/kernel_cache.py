@@ -2,9 +2,9 @@
 
 from array import array
 from collections.abc import Sequence
-from functools import partial
 from itertools import batched
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +12,7 @@ from selfcast.kernels.decoding_attention import ROW_FIELDS, decoding_attention
 from selfcast.models.attention import Scoring, hidden_states
 from selfcast.models.delta_net import Recur
 from selfcast.models.policy import Policy
+from selfcast.models.prefix_tree import Indices
 from selfcast.sampling.cache import Step
 from selfcast.sampling.scheduler import PAGE, BatchRow
 
@@ -33,7 +34,8 @@ class KernelCache:
 
     @staticmethod
     def steps_per_sync(_longest_row: int) -> int:
-        return 1
+        """Only a burst takes more than one."""
+        return 16
 
     def store_prefixes(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> None:
         self._keys[layer][:, slots // PAGE, :, slots % PAGE] = key.to(self._dtype)
@@ -42,37 +44,34 @@ class KernelCache:
     store_own = store_prefixes
 
     def stepper(self, rows: Sequence[BatchRow], recur: Recur | None) -> Step:
-        pages, table = _tables([(row, row.draft.fed) for row in rows])
-        attend = partial(self._attend, pages, table)
-        return lambda tokens: hidden_states(self._model, tokens, table[:, 1] + table[:, 3], attend, recur)
+        """It is good for one step."""
+        pages, table = row_tables([(row, row.draft.fed) for row in rows])
+        return lambda tokens: self.decode(tokens, pages, table, recur)
 
     def catch_up(self, rows: Sequence[BatchRow]) -> None:
         """Read the tokens that were added to cached rows. Each is decoded as if it were a row of its own."""
         places = [(row, place) for row in rows for place in range(row.cached, row.draft.fed)]
         for batch in batched(places, _MOST_READ):
-            pages, table = _tables(batch)
             tokens = torch.tensor([row.draft.tokens[place - 1] for row, place in batch])
             slots = torch.tensor([row.pages[place // PAGE] * PAGE + place % PAGE for row, place in batch])
-            attend = partial(self._attend, pages, table, slots=slots)
-            hidden_states(self._model, tokens, table[:, 1] + table[:, 3], attend, None)
+            self.decode(tokens, *row_tables(batch), slots=slots)
 
-    def _attend(
-        self,
-        pages: Tensor,
-        table: Tensor,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scoring: Scoring,
-        slots: Tensor | None = None,
+    def decode(
+        self, tokens: Tensor, pages: Tensor, table: Indices, recur: Recur | None = None, slots: Tensor | None = None
     ) -> Tensor:
-        if slots is not None:  # These tokens also see each other.
-            self.store_own(layer, slots, key, value)
-        return decoding_attention((query, key, value), (self._keys[layer], self._values[layer]), pages, table, scoring)
+        """The hidden states of these tokens. If some of them see others, their `slots` are needed."""
+        rows = torch.from_numpy(table)
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            if slots is not None:
+                self.store_own(layer, slots, key, value)
+            cache = self._keys[layer], self._values[layer]
+            return decoding_attention((query, key, value), cache, pages, rows, scoring)
+
+        return hidden_states(self._model, tokens, torch.from_numpy(table[:, 1] + table[:, 3]), attend, recur)
 
 
-def _tables(places: Sequence[tuple[BatchRow, int]]) -> tuple[Tensor, Tensor]:
+def row_tables(places: Sequence[tuple[BatchRow, int]]) -> tuple[Tensor, Indices]:
     """The `pages` and `rows` of `decoding_attention`, for tokens at these places among their rows' own."""
     pages, starts, fields = array("i"), dict[int, int](), array("q")
     for row, place in places:
@@ -81,4 +80,4 @@ def _tables(places: Sequence[tuple[BatchRow, int]]) -> tuple[Tensor, Tensor]:
                 starts[id(own)] = len(pages)
                 pages.extend(own)
         fields.extend((starts[id(row.prefix.pages)], row.prefix_length, starts[id(row.pages)], place))
-    return torch.frombuffer(pages, dtype=torch.int32), torch.frombuffer(fields, dtype=torch.int64).view(-1, ROW_FIELDS)
+    return torch.frombuffer(pages, dtype=torch.int32), np.array(fields).reshape(-1, ROW_FIELDS)

@@ -60,6 +60,10 @@ class Scheduler:
         """The running drafts and then the waiting ones."""
         return [*(row.draft for row in self.rows), *self._waiting]
 
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
+
     def add(self, drafts: Iterable[Draft]) -> None:
         """Drafts start in the order in which they were added, but those that hold pages go first."""
         drafts = list(drafts)

@@ -16,6 +16,7 @@ from selfcast.models.policy import Policy
 from selfcast.models.prefix_tree import Indices, PrefixTree
 from selfcast.models.tree_attention import split_prompts, tree_attention, tree_hidden_states
 from selfcast.sampling.base import Advance
+from selfcast.sampling.bursts import decode_burst
 from selfcast.sampling.cache import Cache, Step
 from selfcast.sampling.catching_up import catch_up
 from selfcast.sampling.draft import Draft
@@ -96,11 +97,21 @@ class TunedPath:
             fills += [_Fill(tokens, [], len(tokens), seats=seats) for tokens, seats in unread.items()]
         for batch in split_prompts([fill.tokens for fill in fills], self._policy, self._most_read):
             _prefill(self._policy, self._model, self._cache, states, [fills[index] for index in batch])
-        steps = _decode(self._policy, self._cache.stepper(rows, states.step if states else None), rows, steps)
+        steps = self._take_steps(rows, steps)
         if states:
             states.stepped(steps)
         self._scheduler.retire()
         return Advance(steps, [row.draft for row in rows])
+
+    def _take_steps(self, rows: Sequence[BatchRow], steps: int) -> int:
+        assert self._cache
+        if not isinstance(self._cache, Cache | GraphCache):
+            if not self._states and all(row.draft.is_plain for row in rows):
+                return decode_burst(self._policy, self._cache, rows, steps, self._scheduler.has_waiting)
+            steps = 1
+        return _decode(
+            self._policy, self._cache.stepper(rows, self._states.step if self._states else None), rows, steps
+        )
 
 
 class _Fill(NamedTuple):
