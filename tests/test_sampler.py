@@ -143,7 +143,7 @@ def test_weights_are_packed_and_the_cache_is_made_once_for_all_polls_and_neither
     sampler = EmbeddedSampler(load_policy(llama), set())
     sampler.submit(uneven_requests(), Distribution())
     assert not made
-    assert [list(finished) for finished in iter(sampler.poll, {})] == [[2], [0], [4], [1], [3]]
+    assert [list(finished) for finished in iter(sampler.poll, {})] == [[0, 2], [1, 4], [3]]
     assert (len(made), packing.call_count, made[0]()) == (1, 1, None)
     for give_back in (sampler.release, sampler.cancel):
         sampler.submit(uneven_requests(), Distribution())
