@@ -105,6 +105,14 @@ def test_a_conversation_is_shown_turn_by_turn(show, tmp_path):
     expect(page.locator("mark")).to_have_count(1)
 
 
+def test_an_environment_may_give_the_whole_problem(show, tmp_path):
+    broken = solution(None, "") | {"turns": []}
+    rollouts = [broken, conversation("Is it 3?") | {"observation": "Find my number."}]
+    page = show(make_run(tmp_path / "a", (0, 1), [problem("", solutions=rollouts)]))
+    expect(page.locator(".preview")).to_have_text(["Find my number."])
+    expect(page.locator(".turns li > *")).to_have_text(["Environment", "Find my number.", "Model, turn 1", "Is it 3?"])
+
+
 def test_a_rollout_says_why_it_is_ungraded(show, tmp_path):
     stored = [{"reason": "The gold is no number."}, {"fault": "timeout"}, {"fault": None}]
     rollouts = [*(solution(None) | one for one in stored), solution(False) | {"reason": "It is unfinished."}]
@@ -141,7 +149,7 @@ def test_the_keyboard_walks_through_problems(show, tmp_path):
 
 def test_hostile_text_stays_text(show, tmp_path):
     text = f"{HOSTILE} \ud800 \0 \u2028"
-    talk = conversation(text, (text, text, True))
+    talk = conversation(text, (text, text, True)) | {"observation": text}
     record = problem(
         text,
         gold=text,

@@ -47,3 +47,9 @@ def test_runs_with_other_tools_are_not_comparable(tmp_path, prints, turns, diffe
     first = make_run(tmp_path / "first", prints={"tool code": "a"}, tools={"max_turns": 4})
     second = make_run(tmp_path / "second", prints=prints, tools={"max_turns": turns}, lr=0.1)
     assert f"second differs from first in {difference}." in words_of(report([first, second], tmp_path / "page.html"))
+
+
+def test_either_limit_may_cut_a_conversation_off(tmp_path):
+    tools = {"functions": "calculator", "max_turns": 4}
+    run = make_run(tmp_path / "run", np.linspace(0, 1, 9), metrics=lambda step: {"cut_off_share": 0.4}, tools=tools)
+    assert "limit of 512 tokens or 4 turns. Raise --max-new-tokens or tools.max_turns." in words_of(report(run))

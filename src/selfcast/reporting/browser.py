@@ -98,11 +98,13 @@ def _entry(runs: Sequence[Run], run_index: int, problem: Figures) -> dict[str, A
         record["solutions"] = [_rollout(one, notions, run.has_accuracy) for one in record["solutions"]]
         expectations = {name: getattr(problem, name)._asdict() for name in ("actual", "written", "instant")}
         details = json.dumps(record | expectations | {"scale": PASS_RATE_SCALE, "has_accuracy": run.has_accuracy})
+        # An environment may give the whole problem.
+        opening = next((one["observation"] for one in record["solutions"] if "observation" in one), "")
         return {
             "run": run.name,
             "run_index": run_index,
             "step": problem.step,
-            "preview": record["problem"][:_PREVIEW],
+            "preview": (record["problem"] + opening)[:_PREVIEW],
             "outcome": _outcome(problem),
             "tags": [name for name, matches in FILTERS.items() if matches(problem)],
             "packed": base64.b64encode(gzip.compress(details.encode(), compresslevel=6, mtime=0)).decode(),
@@ -113,13 +115,13 @@ def _rollout(stored: dict[str, Any], notions: set[str], has_accuracy: bool) -> d
     reason = stored.get("reason")
     if stored["reward"] is None:
         reason = reason or _FAULTS.get(stored.get("fault", ""), _NO_REASON)
-    turns = stored.get("turns") or [{"role": "assistant", "text": stored["text"]}]
+    turns = stored.get("turns", [{"role": "assistant", "text": stored["text"]}])
     return {name: value for name, value in stored.items() if name != "text"} | {
         # What a tool returned earns no notion reward, so it has no highlights.
         "turns": [
             turn | {"text": highlighted(turn["text"], notions if turn["role"] == "assistant" else ())} for turn in turns
         ],
-        "has_tools": bool(stored.get("turns")),
+        "has_tools": "turns" in stored,
         "correct": stored["correct"] if has_accuracy else None,
         # A JavaScript object would reorder names that look like numbers.
         "rewards": list(stored.get("rewards", {}).items()),

@@ -100,8 +100,10 @@ def _signs(steps: Sequence[Line], run: Run) -> Iterator[tuple[str, str]]:
         remedy = "Raise --samples, or use problems on which the model's rewards vary."
         yield "little signal", f"Of late, only {signal:.0%} of groups have signal; the rest teach nothing. {remedy}"
     if (cut_off := lately("cut_off_share", 0)) > _MANY_CUT_OFF:
-        limit = run.config.max_new_tokens
-        yield "cut off", f"Of late, {cut_off:.0%} of rollouts hit the limit of {limit} tokens. Raise --max-new-tokens."
+        limit, remedy = f"{run.config.max_new_tokens} tokens", "Raise --max-new-tokens"
+        if run.config.tools.enabled:
+            limit, remedy = f"{limit} or {counted(run.config.tools.max_turns, 'turn')}", f"{remedy} or tools.max_turns"
+        yield "cut off", f"Of late, {cut_off:.0%} of rollouts hit the limit of {limit}. {remedy}."
     if (ungraded := lately("ungraded_share", 0)) > _MANY_UNGRADED:
         remedy = "The filter “ungraded” under Rollouts shows why."
         yield "ungraded", f"Of late, {ungraded:.0%} of rollouts could not be graded. {remedy}"

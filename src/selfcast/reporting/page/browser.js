@@ -56,7 +56,7 @@ if (document.getElementById("entries")) {
   const marked = (parts) => passage(parts.map((part, at) => (at % 2 ? element("mark", "", part) : part)));
   const counted = (count, noun) => `${plain(count)} ${noun}${count === 1 ? "" : "s"}`;
 
-  const conversation = (turns) => {
+  const conversation = (turns, observation) => {
     let number = 0;
     const items = turns.map(({ role, text, name, error }) => {
       const body = text.join("") ? marked(text) : element("p", "note", "No text.");
@@ -64,7 +64,8 @@ if (document.getElementById("entries")) {
       const speaker = element("p", "speaker", "Tool ", name && element("code", "", name), " ", error && tag("error", "bad"));
       return element("li", error ? "tool failed" : "tool", speaker, body);
     });
-    return element("ol", "turns", items);
+    const opening = observation && element("li", "tool", element("p", "speaker", "Environment"), passage(observation));
+    return element("ol", "turns", opening, items);
   };
 
   const size = (tokens, turns, hasTools) => {
@@ -73,7 +74,7 @@ if (document.getElementById("entries")) {
     return [counted(tokens, "token"), ...exchanges].join(" · ");
   };
 
-  const rollout = ({ turns, has_tools, reward, rewards, reason, correct, answer, stop, tokens }) => {
+  const rollout = ({ turns, observation, has_tools, reward, rewards, reason, correct, answer, stop, tokens }) => {
     const verdict = reward === null ? tag("ungraded") : correct !== null && (correct ? tag("right", "good") : tag("wrong", "bad"));
     const stopped = { length: "cut at limit", cutoff: "cut by forecast", loop: "cut in a loop" }[stop];
     const facts = element(
@@ -91,7 +92,7 @@ if (document.getElementById("entries")) {
       facts,
       addsToTotal && element("p", "facts rewards", rewards.map(([name, value]) => tag(`${name} ${orDash(value, plain)}`))),
       reason && element("p", "reason", reason),
-      has_tools ? conversation(turns) : marked(turns[0].text),
+      has_tools ? conversation(turns, observation) : marked(turns[0].text),
     );
   };
 
