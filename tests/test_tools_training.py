@@ -131,7 +131,7 @@ def test_a_rollout_keeps_its_cache_unless_the_pages_run_out(talks, tmp_path, mon
             "forecast": {"reasoning_tokens": 4, "max_notions": 1},
             "steering": {"after_step": 1},
         },
-        {"method": "dapo", "lora": {"rank": 2}},
+        {"method": "dapo", "lora": {"rank": 2}, "dynamic_sampling": {"max_rounds": 2}},
     ],
     ids=lambda more: more["method"],
 )
@@ -142,7 +142,7 @@ def test_a_resumed_run_is_the_same_whenever_the_tools_return(talks, tmp_path, mo
 
     late.__name__, late.__doc__ = "add", add.__doc__
     monkeypatch.setattr(turn_taking, "_PATIENCE", 600)  # A busy machine must not decide this test.
-    settings = talks | more | {"steps": 3, "max_new_tokens": 200, "eval": {"every": 3}}
+    settings = talks | more | {"steps": 3, "max_new_tokens": 100, "eval": {"every": 3}}
     whole = selfcast.train(settings, parity, tools=[late])
     settings["out"] = tmp_path / "resumed"
     selfcast.train(settings, parity, lambda line: line["step"] == 2, tools=[late])

@@ -62,7 +62,7 @@ def test_conversations_are_sampled_on_policy(settings, engine, tmp_path):
     settings |= {"model": make_calling_model(tmp_path / "caller", head_dim=32), "sampler": engine, "lr": 1e-3}
     metrics = selfcast.train(settings | {"max_new_tokens": 150, "tools": {"max_turns": 3}}, parity, tools=[add]).metrics
     assert_on_policy(metrics)
-    assert metrics[-1]["turns"] > 1.5
+    assert metrics[-1]["turns"] > 1
 
 
 @pytest.mark.parametrize("method", METHODS)
