@@ -22,7 +22,7 @@ def score(task: str, method: str, knobs: Knobs) -> float:
 
 
 def tune(task: str, method: str) -> Knobs:
-    """Step the rate and then the batch: once more if the first step helps, and else the other way. Then try a warm-up."""
+    """Step the rate, then the batch: again if that helps, and else the other way. Then try a warm-up."""
     best = partial(max, key=partial(score, task, method))
     knobs = Knobs()
     for name, factor in (("lr", 2), ("rollouts", 0.5)):
