@@ -99,7 +99,8 @@ def benchmark(name: str, case: Case, folder: Path) -> None:
     print(f"  step: {step:.2f} s, with {sampling:.2f} s of sampling and {update:.2f} s of update", flush=True)
     if case.limit <= 1024 and not case.lora_rank:
         budgets = [case.limit * (index + 1) // PROBLEMS for index in range(PROBLEMS)]
-        [seconds] = run_worker("selfcast_sampling", sampling_job(model, PROBLEMS, SAMPLES, budgets, 2))["seconds"]
+        rounds = [[[budget] * SAMPLES for budget in budgets]] * 2
+        [seconds] = run_worker("selfcast_sampling", sampling_job(model, rounds))["seconds"]
         report_sampling("decoding evenly spread lengths", [budgets * SAMPLES], 64, seconds)
     if case.beside_trl and importlib.util.find_spec("trl"):
         report_speed("  step", "TRL", ours, run_worker("trl_step", job | {"trl": TRL_OPTIONS}))

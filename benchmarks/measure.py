@@ -32,19 +32,33 @@ def run_process(command: Sequence[str | Path], environment: Mapping[str, str] | 
 
 
 def run_worker(
-    name: str, job: Mapping[str, Any], python: str | Path = sys.executable, environment: Mapping[str, str] | None = None
+    name: str,
+    job: Mapping[str, Any],
+    python: str | Path = sys.executable,
+    environment: Mapping[str, str] | None = None,
+    warm_up: bool = True,
 ) -> dict[str, Any]:
-    """The worker's figures, one per step or round, without the first, which warms up."""
+    """The worker's figures, one per step or round, without the first if that is to `warm_up`."""
     with tempfile.NamedTemporaryFile("w+", suffix=".json") as file:
         Path(file.name).write_text(json.dumps(job))
         usage = run_process([python, "-m", f"benchmarks.workers.{name}", file.name], environment)
-        return {name: values[1:] for name, values in json.loads(file.read()).items()} | usage
+        return select(json.loads(file.read()) | usage, slice(warm_up, None))
+
+
+def select(result: Mapping[str, Any], rounds: slice) -> dict[str, Any]:
+    return {name: values[rounds] if isinstance(values, list) else values for name, values in result.items()}
+
+
+def token_rate(result: Mapping[str, Any], seconds: str = "seconds") -> float:
+    return sum(result["tokens"]) / sum(result[seconds])
 
 
 def report_speed(work: str, peer: str, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
     ratios = [slow / fast for fast, slow in zip(ours["seconds"], theirs["seconds"], strict=True)]
     overall = sum(theirs["seconds"]) / sum(ours["seconds"])
     print(f"{work}: {overall:.2f} times as fast as {peer} ({min(ratios):.2f} to {max(ratios):.2f} over {len(ratios)})")
+    if ours["tokens"] != theirs["tokens"]:
+        print(f"  per token, as the two drew other rollouts: {token_rate(ours) / token_rate(theirs):.2f} times")
     for name, result in (("selfcast", ours), (peer, theirs)):
         seconds, tokens = (sum(result[figure]) / len(ratios) for figure in ("seconds", "tokens"))
         print(f"  {name}: {seconds:.1f} s, {tokens:,.0f} tokens, {result['peak_gb']:.2f} GB of host memory", flush=True)

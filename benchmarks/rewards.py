@@ -16,6 +16,11 @@ def real(
     ]
 
 
+def constant(completions: list[Any], **_: Any) -> list[float]:
+    """No group has signal, so a step only samples."""
+    return [0.0] * len(completions)
+
+
 def varied(completion_ids: list[list[int]], completions: list[Any], **_: Any) -> list[float]:
     """A hash of the tokens, so that every group has signal."""
     return [zlib.crc32(repr(tokens).encode()) / 2**32 for tokens in completion_ids]

@@ -12,8 +12,8 @@ from statistics import median
 
 import tomli_w
 
-from benchmarks.measure import run_process, run_worker
-from benchmarks.workloads import Workload
+from benchmarks.measure import run_process, run_worker, select, token_rate
+from benchmarks.workloads import SMALL_MODEL, STORIES, Workload, sampling_job
 from selfcast import Forecast, Solution
 from selfcast.forecasts.reward import Outcome
 from selfcast.runs.folder import RunFolder
@@ -39,9 +39,7 @@ SHAPES: dict[str, Callable[[Path], Workload]] = {
     "base": lambda _: BASE,
     "360m": lambda _: replace(BASE, model="HuggingFaceTB/SmolLM2-360M-Instruct"),
     "long-prompts": lambda _: replace(BASE, prompt=_long_prompt),
-    "long-responses": lambda _: replace(
-        BASE, problems=2, max_new_tokens=1024, prompt="Write a story about this: {}".format
-    ),
+    "long-responses": lambda _: STORIES,
     "groups-of-4": lambda _: replace(BASE, problems=16, samples=4),
     "groups-of-64": lambda _: replace(BASE, problems=1, samples=64),
     "large-vocabulary": _large_vocabulary,
@@ -70,6 +68,33 @@ def time_shape(name: str) -> None:
         f"| {1 - (sampling + update) / seconds:.1%} | {max(api['peak_gb'], cli['peak_gb']):.1f} |",
         flush=True,
     )
+
+
+def time_far_limit(tiny: bool = False) -> None:
+    """One token in twelve ends an answer. The two limits take turns, in the same cache."""
+    prompts = 1 if tiny else 8
+    job = sampling_job(SMALL_MODEL, [[[limit] * 16] * prompts for limit in (2, 50, 1500)])
+    job["rounds"] += job["rounds"][1:] * (not tiny)
+    result = run_worker("selfcast_sampling", job | {"ends": list(range(0, 49_152, 12)), "cache_tokens": 16_384})
+    tight, far = (token_rate(select(result, slice(first, None, 2))) for first in (0, 1))
+    print(f"Short answers under a limit of 1,500 take {tight / far:.2f} times as long per token as under 50")
+
+
+def time_uneven(tiny: bool = False) -> None:
+    """Sampling for training, with no update. Carried rollouts are all finished and counted in the last step."""
+    stories, results = replace(STORIES.tiny() if tiny else STORIES, reward="constant"), {}
+    for carry in (0, 2):
+        with tempfile.TemporaryDirectory() as folder:
+            job = replace(stories, steps=carry + 1, settings={"sampler": {"carry_steps": carry}}).job(Path(folder))
+            results[carry] = run_worker("selfcast_step", job | {"unsaved": True}, warm_up=False)
+    mean = round(sum(results[2]["tokens"]) / (3 * stories.problems * stories.samples))
+    rounds = [[[length] * stories.samples] * stories.problems for length in (2, mean)]
+    even = token_rate(run_worker("selfcast_sampling", sampling_job(SMALL_MODEL, rounds)))
+    for carry, result in results.items():
+        share = token_rate(result, "sampling") / even
+        print(
+            f"Uneven rollouts with carry_steps={carry}: {share:.0%} of the {even:,.0f} tokens/s of even ones of {mean}"
+        )
 
 
 def time_notions() -> None:
@@ -104,7 +129,7 @@ def time_help() -> None:
 
 
 if __name__ == "__main__":
-    others = {"notions": time_notions, "help": time_help}
+    others = {"far-limit": time_far_limit, "uneven": time_uneven, "notions": time_notions, "help": time_help}
     print("| Shape | Tokens | API, s | CLI, s | Sampling, tokens/s | Update, tokens/s | The rest | Peak GB |")
     for name in sys.argv[1:] or [*SHAPES, *others]:
         others[name]() if name in others else time_shape(name)

@@ -15,7 +15,6 @@ from benchmarks.measure import report_speed, run_worker
 from benchmarks.peers import TCMALLOC, TRL_OPTIONS
 from benchmarks.scripted_model import MOST_WORDS, write_scripted_model
 from benchmarks.workloads import Workload, step_by_step
-from selfcast.models.hardware import has_native_bf16, pick_device
 
 _RESULT_TOKENS = 32  # A result with the template's text around it has fewer.
 _LIMIT = (CALLS + 1) * (MOST_WORDS + 2) + CALLS * _RESULT_TOKENS
@@ -24,10 +23,8 @@ _LIMIT = (CALLS + 1) * (MOST_WORDS + 2) + CALLS * _RESULT_TOKENS
 def compare(environment: str, model: str, options: argparse.Namespace) -> None:
     settings = {"tools": {"environment": f"benchmarks.environments:{environment}"}}
     workload = Workload(model, options.problems, options.samples, _LIMIT, steps=options.steps + 1, settings=settings)
-    # A processor that emulates bf16 runs TRL faster in fp32.
-    trl = TRL_OPTIONS | {"bf16": has_native_bf16(pick_device("auto"))} | options.trl
     with tempfile.TemporaryDirectory() as folder:
-        job = workload.job(Path(folder)) | {"unsaved": True, "trl": trl}
+        job = workload.job(Path(folder)) | {"unsaved": True, "trl": TRL_OPTIONS | options.trl}
         ours = run_worker("selfcast_step", job)
         theirs = run_worker("trl_step", job, environment={"LD_PRELOAD": TCMALLOC})
     for result in (ours, theirs):

@@ -1,9 +1,11 @@
 """What a benchmark trains on."""
 
 import json
+import math
 import random
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,9 @@ class Workload:
     prompt: Callable[[str], str] = step_by_step
     settings: dict[str, Any] = field(default_factory=dict)
 
+    def tiny(self) -> "Workload":
+        return replace(self, problems=1, samples=8, max_new_tokens=4)
+
     def job(self, folder: Path) -> dict[str, Any]:
         """Write the data. Returns selfcast's config, and the rows in the order that selfcast will take them."""
         distinct = {problem.text: problem.answer for problem in arithmetic.training_problems(seed=0)}
@@ -57,8 +62,25 @@ class Workload:
         return {"config": config | self.settings, "rows": ordered}
 
 
-def sampling_job(model: str, prompts: int, samples: int, budgets: list[int], rounds: int) -> dict[str, Any]:
-    """Random 64-token prompts, new in each round. End tokens are ignored, so both samplers do equal work."""
+STORIES = Workload(problems=2, max_new_tokens=1024, prompt="Write a story about this: {}".format)
+
+
+def uneven_budgets(prompts: int, samples: int, mean: int, limit: int) -> list[list[int]]:
+    """Evenly spaced quantiles of an exponential distribution, cut off at the limit."""
+    count = prompts * samples
+    lengths = [min(limit, math.ceil(-mean * math.log((at + 0.5) / count))) for at in range(count)]
+    return [lengths[prompt::prompts] for prompt in range(prompts)]
+
+
+def sampling_job(model: str, rounds: list[list[list[int]]]) -> dict[str, Any]:
+    """A round has the budget of each rollout of each prompt. Prompts are 64 random tokens, new in each round.
+
+    End tokens are ignored, so all samplers do equal work.
+    """
     rng = random.Random(0)
-    batches = [[[rng.randrange(100, 20_000) for _ in range(64)] for _ in range(prompts)] for _ in range(rounds)]
-    return {"model": model, "batches": batches, "samples": samples, "budgets": budgets}
+
+    def requests(budgets: list[int]) -> list[tuple[list[int], int, int]]:
+        prompt = [rng.randrange(100, 20_000) for _ in range(64)]
+        return [(prompt, samples, budget) for budget, samples in Counter(budgets).items()]
+
+    return {"model": model, "rounds": [[one for budgets in groups for one in requests(budgets)] for groups in rounds]}

@@ -37,7 +37,7 @@ def test_the_scripted_model_calls_its_tool_twice_also_after_an_update(tmp_path):
 
 
 def test_the_sampling_worker_fills_each_budget(llama):
-    job = {"model": llama, "batches": [[[5, 6], [7, 8]]], "samples": 3, "budgets": [2, 4]}
+    job = {"model": llama, "rounds": [[([5, 6], 3, 2), ([7, 8], 3, 4)]]}
     assert selfcast_sampling.work(job)["tokens"] == [18]
 
 

@@ -17,15 +17,12 @@ def work(job: dict[str, Any]) -> dict[str, Any]:
     device = pick_device("auto")
     policy = Policy(describe_model(job["model"]), device, pick_dtype("auto", device))
     self_check(policy, samples=True)
-    sampler = EmbeddedSampler(policy, frozenset())
+    sampler = EmbeddedSampler(policy, frozenset(job.get("ends", ())), job.get("cache_tokens"))
     seconds, tokens = [], []
-    for prompts in job["batches"]:
-        requests = [
-            Request(prompt, job["samples"], budget, (seed,))
-            for seed, (prompt, budget) in enumerate(zip(prompts, job["budgets"], strict=True))
-        ]
+    for asked in job["rounds"]:
+        requests = [Request(prompt, samples, budget, (seed,)) for seed, (prompt, samples, budget) in enumerate(asked)]
         started = time.perf_counter()
-        sampler.submit(requests, Distribution())
+        sampler.submit(requests, Distribution(rounded=job.get("rounded", False)))
         groups = [group for finished in iter(sampler.poll, {}) for group in finished.values()]
         seconds.append(time.perf_counter() - started)
         tokens.append(sum(len(completion.tokens) for group in groups for completion in group))

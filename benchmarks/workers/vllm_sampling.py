@@ -21,15 +21,15 @@ os.environ.update(
 def work(job: dict[str, Any]) -> dict[str, Any]:
     from vllm import LLM, SamplingParams
 
-    engine = LLM(job["model"], dtype="bfloat16", max_model_len=512, distributed_executor_backend="uni", **job["vllm"])
-    settings = [
-        SamplingParams(n=job["samples"], max_tokens=budget, ignore_eos=True, detokenize=False)
-        for budget in job["budgets"]
-    ]
+    engine = LLM(job["model"], distributed_executor_backend="uni", **job["vllm"])
     seconds, tokens = [], []
-    for prompts in job["batches"]:
+    for asked in job["rounds"]:
+        settings = [
+            SamplingParams(n=samples, max_tokens=budget, ignore_eos=True, detokenize=False)
+            for _, samples, budget in asked
+        ]
         started = time.perf_counter()
-        groups = engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], settings, use_tqdm=False)
+        groups = engine.generate([{"prompt_token_ids": prompt} for prompt, _, _ in asked], settings, use_tqdm=False)
         seconds.append(time.perf_counter() - started)
         tokens.append(sum(len(completion.token_ids) for group in groups for completion in group.outputs))
     return {"seconds": seconds, "tokens": tokens}

@@ -56,7 +56,7 @@ class Learner:
         self.optimizer = Optimizer(policy, config.optimizer)
         head = policy.model.get_output_embeddings()
         reuses_buffers = policy.tuned and policy.device.type == "cpu" and head.weight.requires_grad
-        self._forwards = {head: OutputLayer(head)} if reuses_buffers else {}
+        self._forwards = {head: OutputLayer(head, _fp32_gradient(policy, head.weight))} if reuses_buffers else {}
         self._token_limit = config.compute.micro_batch_tokens
 
     def reinforce(self, examples: Sequence[Example], lr: float) -> Update:
@@ -162,6 +162,11 @@ class Learner:
             for term, own in zip(terms, logprobs, strict=True):
                 term.old_logprobs = own
         return objective.result
+
+
+def _fp32_gradient(policy: Policy, weight: Tensor) -> Tensor | None:
+    [name] = (name for name, parameter in policy.parameters.items() if parameter is weight)
+    return policy.masters[name].grad if weight.dtype == torch.float32 else None
 
 
 def _own_share(terms: Sequence[Term]) -> list[Term]:

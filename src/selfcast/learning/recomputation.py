@@ -1,6 +1,7 @@
 """Activations that are computed again in the backward pass rather than kept."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -8,8 +9,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from selfcast.models.feed_forward import activation, gate_and_up, gated_blocks, has_silu
-from selfcast.models.kernel_layers import kernel_forwards, silu_gated
+from selfcast.models.feed_forward import activation, gate_and_up, gated_blocks
+from selfcast.models.kernel_layers import kernel_forwards, recomputing_pointwise
 from selfcast.models.loading import decoder_layers
 from selfcast.models.patching import replaced_forwards
 from selfcast.models.policy import Policy
@@ -17,21 +18,18 @@ from selfcast.models.policy import Policy
 _recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
-def recomputation(model: PreTrainedModel, policy: Policy, whole_layers: bool) -> AbstractContextManager[None]:
+@contextmanager
+def recomputation(model: PreTrainedModel, policy: Policy, whole_layers: bool) -> Iterator[None]:
     """Recomputing whole layers takes a third more time, so only an example that does not fit otherwise gets it."""
     forwards = kernel_forwards(model) if policy.cpu_kernels else {}
     if whole_layers:
         forwards |= {layer: partial(_recomputed, layer.forward) for layer in decoder_layers(model)}
     elif policy.tuned and not policy.compiled:  # The compiler decides by itself what to keep of a feed-forward block.
-        forwards |= {block: partial(_lean_feed_forward, block, policy.cpu_kernels) for block in gated_blocks(model)}
-    return replaced_forwards(forwards)
+        forwards = {block: partial(_lean_feed_forward, block) for block in gated_blocks(model)} | forwards
+    with replaced_forwards(forwards), recomputing_pointwise() if policy.cpu_kernels else nullcontext():
+        yield
 
 
-def _lean_feed_forward(block: Any, cpu_kernels: bool, states: Tensor) -> Tensor:
+def _lean_feed_forward(block: Any, states: Tensor) -> Tensor:
     """Keeps two of its four wide tensors. Recomputation stops before the matrix product, so it is nearly free."""
-
-    def finish(gate: Tensor, up: Tensor) -> Tensor:
-        inner = silu_gated(gate, up) if cpu_kernels and has_silu(block) else activation(block)(gate) * up
-        return block.down_proj(inner)
-
-    return _recomputed(finish, *gate_and_up(block, states))
+    return _recomputed(lambda gate, up: block.down_proj(activation(block)(gate) * up), *gate_and_up(block, states))

@@ -1,17 +1,20 @@
 """Parts of a layer on our CPU kernels, with their gradients."""
 
 from collections.abc import Callable
-from functools import partial
+from contextlib import AbstractContextManager
+from functools import cache, partial
+from operator import call
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from transformers import PreTrainedModel
 
 from selfcast.kernels import pointwise, tree_attention
 from selfcast.models.attention import Attend, Scoring
-from selfcast.models.feed_forward import gated_blocks, has_silu
+from selfcast.models.feed_forward import gate_and_up, gated_blocks, has_silu
 from selfcast.models.prefix_tree import PrefixTree
 from selfcast.models.rms_norm import RMSNorm
 
@@ -33,17 +36,35 @@ def scoring_of(attention: Any) -> Scoring:
 
 
 def kernel_forwards(model: PreTrainedModel) -> dict[nn.Module, Callable[..., Any]]:
-    """Replacements for the norms, and for the rotary encoding where we know it."""
+    """Replacements for the norms, the gated blocks, and the rotary encoding where we know it."""
     forwards: dict[nn.Module, Callable[..., Any]] = {
         norm: partial(_normalised, norm) for norm in model.modules() if type(norm) is RMSNorm
     }
+    forwards |= {block: partial(_feed_forward, block) for block in gated_blocks(model) if has_silu(block)}
     for layer in model.get_decoder().layers if is_llama_like(model) else ():
         forwards[layer.self_attn] = partial(_self_attention, layer.self_attn)
     return forwards
 
 
-def silu_gated(gate: Tensor, up: Tensor) -> Tensor:
-    return _Gated.apply(gate.contiguous(), up.contiguous())
+def recomputing_pointwise() -> AbstractContextManager[None]:
+    """In this block, autograd keeps how to make the result of a norm or a gate, rather than the result."""
+
+    def pack(saved: Tensor) -> Callable[[], Tensor]:
+        whole = saved if saved._base is None else saved._base
+        if (again := vars(whole).get("again")) and not whole._version:
+            layout = saved.shape, saved.stride(), saved.storage_offset()
+            return lambda: again().as_strided(*layout)
+        return saved.detach().detach
+
+    return saved_tensors_hooks(pack, call)
+
+
+def _not_kept(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """It is computed once more, and lasts until the last layer that needs it has its gradient."""
+    result = function(*arguments)
+    if result.requires_grad:
+        vars(result)["again"] = cache(partial(torch.no_grad()(function), *arguments))
+    return result
 
 
 class KernelAttention:
@@ -55,7 +76,11 @@ class KernelAttention:
 
 
 def _normalised(norm: RMSNorm, states: Tensor) -> Tensor:
-    return _Normalised.apply(states.contiguous(), norm.weight, norm.epsilon)
+    return _not_kept(_Normalised.apply, states.contiguous(), norm.weight, norm.epsilon)
+
+
+def _feed_forward(block: Any, states: Tensor) -> Tensor:
+    return block.down_proj(_not_kept(_Gated.apply, *(part.contiguous() for part in gate_and_up(block, states))))
 
 
 def _self_attention(
