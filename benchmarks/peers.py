@@ -1,4 +1,4 @@
-"""selfcast beside TRL and vLLM on CPU, in bf16 if the processor has it and else in fp32: `python -m benchmarks.peers`."""
+"""selfcast beside TRL and vLLM on CPU, in bf16 if it has that and else in fp32: `python -m benchmarks.peers`."""
 
 import argparse
 import json

@@ -55,13 +55,18 @@ class Policy:
         self.vocabulary = len(model.get_output_embeddings().weight)
         self.geometry = Geometry.of(description.config)
         self.flash = self.tuned and has_flash(device, dtype, self.geometry.head_size)
-        self.cpu_kernels = CAN_COMPILE and self.tuned and device.type == "cpu" and dtype == torch.float32
         # These are CUDA's other fast paths: our decoding kernel, its replay as a graph, and compiled layers.
         self.paged = self.tuned and device.type == "cuda"
         self.graphs = self.paged and (not self.geometry.active_experts or has_grouped_products(device, dtype))
         self.compiled = False
         self.version = 0  # It rises whenever the weights change.
         self._place(model)
+
+    @property
+    def cpu_kernels(self) -> bool:
+        """Whether our own are used. They give way where CUDA's paths are tried on a CPU."""
+        is_plain_cpu = self.device.type == "cpu" and not (self.paged or self.compiled)
+        return CAN_COMPILE and self.tuned and is_plain_cpu and self.dtype == torch.float32
 
     def compile(self, on: bool = True) -> None:
         self.compiled = on
