@@ -8,6 +8,7 @@ from selfcast import SelfcastError
 from selfcast.config.loading import validate
 from selfcast.config.reward import RewardConfig
 from selfcast.rewards.judge import Attempt, make_judge, reward_settings
+from selfcast.tasks.grading import graders
 from selfcast.tasks.grading.verdict import Verdict
 from selfcast.tasks.problem import Problem
 
@@ -128,7 +129,7 @@ def test_rewards_are_weighted_and_one_that_does_not_apply_is_left_out():
 
 
 def test_a_grader_that_cannot_decide_leaves_the_sum_ungraded(monkeypatch):
-    monkeypatch.setattr("selfcast.rewards.judge.grade_all", lambda *_: [Verdict(False, graded=False, reason="why")])
+    monkeypatch.setattr(graders, "_judge", lambda *_, **__: Verdict(False, graded=False, reason="why"))
     judged = judge(["grader", gives(1)])
     assert (judged.reward, judged.correct, judged.reason) == (None, False, "why")
 

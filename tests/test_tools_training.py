@@ -21,6 +21,7 @@ from selfcast.rollouts import turn_taking
 from selfcast.runs.folder import RunFolder
 from selfcast.sampling import tuned
 from selfcast.sampling.embedded import EmbeddedSampler
+from selfcast.tasks.grading import graders
 from selfcast.tools.turns import as_messages
 
 SPLICES = {  # What lies between a call and the next turn, written out by hand.
@@ -233,8 +234,8 @@ def test_a_group_is_rewarded_while_others_are_sampled(talks, monkeypatch, kind):
 
     waiting.__name__, waiting.__doc__ = "add", add.__doc__
     reward = {"async": async_judge, "threaded": judge, "by group": group_judge, "grader": None}[kind]
-    grade_all, batches = selfcast.rewards.judge.grade_all, watch_rollouts(monkeypatch)
-    monkeypatch.setattr("selfcast.rewards.judge.grade_all", lambda *given: rewarded.set() or grade_all(*given))
+    grade, batches = graders._judge, watch_rollouts(monkeypatch)
+    monkeypatch.setattr(graders, "_judge", lambda *given, **how: rewarded.set() or grade(*given, **how))
     monkeypatch.setattr(turn_taking, "_PATIENCE", 0.01)
     section = {"threaded": [reward.__name__]} if kind in ("threaded", "by group") else {}
     selfcast.train(talks | {"steps": 1, "reward": section, "problems_per_step": 2}, reward, tools=[waiting])

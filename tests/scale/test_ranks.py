@@ -170,6 +170,27 @@ def test_an_error_on_one_rank_is_told_once(settings):
     assert "Traceback" not in output
 
 
+NOTICING = """
+import traceback
+async def reward(response, gold, log_metric):
+    log_metric("early", any(frame.name == "interlude" for frame in traceback.extract_stack()))
+    return len(response) % 3
+"""
+
+
+def test_each_rank_rewards_while_it_samples_and_the_run_stays_the_same(settings, tmp_path):
+    brief = make_model(tmp_path / "brief", ends=range(370, 430))
+    settings |= {"model": brief, "problems_per_step": 6, "samples": 2, "max_new_tokens": 32}
+    command = [*SELFCAST, "train", write_config(settings, NOTICING), "--nproc", 2]
+    run([*command, "--out", tmp_path / "early", "--set", 'reward.threaded=["reward"]'])
+    run([*command, "--out", tmp_path / "late", "--set", "reward.concurrency=1"])
+    early, late = (without_times(read_jsonl(tmp_path / name / "metrics.jsonl")) for name in ("early", "late"))
+    assert all(line.pop("early") > 0 == other.pop("early") for line, other in zip(early[1:], late[1:], strict=True))
+    assert early == late
+    weights = [(tmp_path / name / "final/model.safetensors").read_bytes() for name in ("early", "late")]
+    assert weights[0] == weights[1]
+
+
 def test_an_evaluation_on_two_ranks_is_that_of_one(settings, tmp_path):
     command = ["eval", settings["model"], "--data", settings["data"], "--samples", 3, "--max-new-tokens", 5, "--json"]
     printed = run([*SELFCAST, *command, "--set", "compute.precision=fp32", "--nproc", 2, "--out", tmp_path / "two"])

@@ -96,6 +96,7 @@ def evaluate(
             from selfcast.evaluation.endpoint.responding import respond
         else:  # torch waits until the settings and the data have passed.
             from selfcast.evaluation.responding import respond
+        held.enter_context(judge.expecting())
         respond(job, held)
         return {} if process_index() else _conclude(job, training, afresh=False)
 

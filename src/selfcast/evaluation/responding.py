@@ -10,16 +10,17 @@ from selfcast.distributed import ranks
 from selfcast.distributed.joining import joined
 from selfcast.evaluation.job import EvaluationJob
 from selfcast.evaluation.sets import EvaluationSet
-from selfcast.evaluation.verdicts import judged_by
+from selfcast.evaluation.verdicts import begin_grading, judged_by
 from selfcast.models.description import describe_model
 from selfcast.models.distribution import Distribution
 from selfcast.models.files import model_digest
 from selfcast.models.hardware import pick_device, pick_dtype, reusing_memory
 from selfcast.rollouts.frozen_model import FrozenModel
 from selfcast.rollouts.runner import Purpose, Runner, Sampling
-from selfcast.rollouts.values import Plan, Trajectory
+from selfcast.rollouts.values import Group, Plan, Trajectory
 from selfcast.runs.records import Record
 from selfcast.sampling.engines import chosen_engine, open_sampler, require_engine
+from selfcast.sampling.interludes import between_steps
 from selfcast.tasks.data.checks import report, without_overlong
 from selfcast.tasks.problem import Problem
 
@@ -70,25 +71,30 @@ def _sample(
     )
     sampling = Sampling(config.seed, Purpose.EVALUATION, _distribution(config), config.max_new_tokens)
     sampling = replace(sampling, stop=tuple(config.stop), stop_loops=config.stop_loops)
+    keys = {_group_id(key): key for key in missing}
+
+    def record_of(group: Group) -> Record:
+        problem = group.plan.problem
+        return {
+            "id": keys[group.id],
+            "source": problem.source,
+            "prompt": prompter.solution_text(problem),
+            "opening": prompter.reply_opening(problem),
+            "responses": [_response(rollout, problem) for rollout in group.trajectories],
+        }
+
+    def finished(group: Group) -> None:
+        if ranks.is_leader():  # A function's calls would stand still while it waits for other ranks.
+            begin_grading(job, one, record_of(group), with_functions=ranks.count() == 1)
+
     for start in range(0, len(missing), size):
-        problems = {key: one.asked(key) for key in missing[start : start + size]}
-        plans = [Plan(_group_id(key), problem, config.samples) for key, problem in problems.items()]
-        # Rewards may look at an environment, so those cannot wait until all is sampled.
-        groups, judged = (
-            runner().converse(plans, sampling, job.judge)
-            if config.tools.environment
-            else (runner().sample(plans, sampling), [])
-        )
-        records: list[Record] = [
-            {
-                "id": key,
-                "source": problem.source,
-                "prompt": prompter.solution_text(problem),
-                "opening": prompter.reply_opening(problem),
-                "responses": [_response(rollout, problem) for rollout in group.trajectories],
-            }
-            for (key, problem), group in zip(problems.items(), groups, strict=True)
-        ]
+        plans = [Plan(_group_id(key), one.asked(key), config.samples) for key in missing[start : start + size]]
+        if config.tools.environment:  # Rewards may look at an environment, so those cannot wait until all is sampled.
+            groups, judged = runner().converse(plans, sampling, job.judge)
+        else:
+            with between_steps(job.judge.attend):
+                groups, judged = runner().sample(plans, sampling, finished), []
+        records = list(map(record_of, groups))
         for record, own in zip(records, judged, strict=False):
             record["judged_by"] = judged_by(job, one, record["id"])
             for response, judgement in zip(record["responses"], own, strict=True):

@@ -49,20 +49,7 @@ def grade(job: EvaluationJob, one: EvaluationSet, earlier: Mapping[str, Record])
                 yield one.problems[index], record, digests
 
     for batch in batched(ungraded(), max(1, _GRADED_TOGETHER // job.config.samples)):
-        attempts = [
-            Attempt(
-                problem,
-                rollout["text"],
-                rollout["ids"],
-                rollout["stop"] != "end",
-                group,
-                rollout.get("opening", opening),
-                rollout.get("messages", ()),
-            )
-            for group, (problem, record, _) in enumerate(batch)
-            for opening in [_opening(record)]
-            for rollout in record["responses"]
-        ]
+        attempts = [attempt for problem, record, _ in batch for attempt in _attempts(one, problem, record)]
         stored = (Judgement(**rollout["judgement"]) for _, record, _ in batch for rollout in record["responses"])
         judged = stored if job.config.tools.environment else iter(job.judge(attempts))
         for problem, record, digests in batch:
@@ -72,9 +59,30 @@ def grade(job: EvaluationJob, one: EvaluationSet, earlier: Mapping[str, Record])
     return [verdicts[key] for key in one.index_of if key in verdicts]
 
 
+def begin_grading(job: EvaluationJob, one: EvaluationSet, record: Record, with_functions: bool = True) -> None:
+    """Give the judge a head start on a problem that `grade` will come to."""
+    job.judge.begin(_attempts(one, one.problems[one.index_of[record["id"]]], record), with_functions)
+
+
 def judged_by(job: EvaluationJob, one: EvaluationSet, key: str) -> str:
     """A digest of all that judges a problem's rollouts."""
     return _digest([_judging(job.config.reward, job.judge), int(one.problems.entries["grading"][one.index_of[key]])])
+
+
+def _attempts(one: EvaluationSet, problem: Problem, record: Record) -> list[Attempt]:
+    group, opening = hash((one.name, record["id"])), _opening(record)
+    return [
+        Attempt(
+            problem,
+            rollout["text"],
+            rollout["ids"],
+            rollout["stop"] != "end",
+            group,
+            rollout.get("opening", opening),
+            rollout.get("messages", ()),
+        )
+        for rollout in record["responses"]
+    ]
 
 
 def _verdict(problem: Problem, record: Record, judgements: Sequence[Judgement], reward: RewardConfig) -> Record:

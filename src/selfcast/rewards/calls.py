@@ -6,34 +6,29 @@ one by one, so the same rules give the same result whichever call ends first.
 
 import inspect
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from selfcast import interruption
-from selfcast.rewards.ahead import Ahead
 from selfcast.rewards.conventions import Attempt, Notes, TrainerState
 from selfcast.rewards.faults import Fault
-from selfcast.rewards.overlap import Call, Outcome, Overlap, Started
+from selfcast.rewards.overlap import Outcome, Overlap, Started
 from selfcast.rewards.rewarder import Rewarder
 from selfcast.rewards.scores import Score, as_score
 
 MAX_STALLED_PROBLEMS = 8  # They count in a row. Waiting out every rollout of a step could take days.
 
 Places = tuple[int, ...]  # indices of rollouts in the batch
+Beginning = Callable[[Rewarder, Sequence[Attempt]], tuple[Started, Notes]]  # starts a call, or finds it started
 
 
 class Batch:
     """One function's calls for one batch."""
 
     def __init__(
-        self,
-        rewarder: Rewarder,
-        attempts: Sequence[Attempt],
-        state: TrainerState,
-        overlap: Overlap,
-        ahead: Ahead | None,
+        self, rewarder: Rewarder, attempts: Sequence[Attempt], state: TrainerState, overlap: Overlap, begin: Beginning
     ) -> None:
         self._rewarder, self._attempts, self._state, self._overlap = rewarder, attempts, state, overlap
-        self._adapted, self._ahead = rewarder.adapted, ahead
+        self._adapted, self._begin = rewarder.adapted, begin
         self._scores: dict[int, Score] = {}
         self._metrics: dict[int, list[tuple[str, float]]] = {}  # The key is the call's first rollout.
         self._started: dict[Places, tuple[Started, Notes]] = {}
@@ -116,8 +111,6 @@ class Batch:
         if places in self._started:
             started, notes = self._started.pop(places)
             outcome = self._overlap.outcome(started)
-        elif self._ahead and self._is_ahead(places):
-            outcome, notes = self._ahead.take(self._adapted.name, self._at(places))
         else:
             outcome = self._call_here(places, notes := Notes())
         interruption.check()  # The function may have swallowed it.
@@ -133,20 +126,11 @@ class Batch:
 
     def _start(self, calls: Iterable[Places]) -> None:
         for places in calls if self._rewarder.overlaps and not self._is_outage else ():
-            if places not in self._started and not self._is_ahead(places):
-                self._started[places] = self._overlap.start(self._prepared(places, notes := Notes())), notes
-
-    def _prepared(self, places: Places, notes: Notes) -> Call:
-        return self._rewarder.prepared(self._at(places), self._state, notes)
-
-    def _at(self, places: Places) -> list[Attempt]:
-        return [self._attempts[at] for at in places]
-
-    def _is_ahead(self, places: Places) -> bool:
-        return bool(self._ahead and self._ahead.has(self._adapted.name, self._at(places)))
+            if places not in self._started:
+                self._started[places] = self._begin(self._rewarder, [self._attempts[at] for at in places])
 
     def _call_here(self, places: Places, notes: Notes) -> Outcome:
-        call = self._prepared(places, notes)
+        call = self._rewarder.prepared([self._attempts[at] for at in places], self._state, notes)
         try:
             with self._overlap.clock.limited():
                 if type(value := call.run()) in (float, int, bool, list) or not inspect.isawaitable(value):

@@ -2,22 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from selfcast.config.reward import ENVIRONMENT, GRADER, RewardConfig
-from selfcast.rewards.ahead import Ahead
 from selfcast.rewards.calls import Batch
 from selfcast.rewards.conventions import Adapted, Attempt, TrainerState
 from selfcast.rewards.faults import Fault, FaultKind, FaultLog
+from selfcast.rewards.head_start import HeadStart
 from selfcast.rewards.listing import RewardFunction, Rewards, listed_rewards, reward_settings
-from selfcast.rewards.overlap import overlapping
 from selfcast.rewards.rewarder import Rewarder
 from selfcast.rewards.scores import Extra, Score
-from selfcast.rewards.time_limit import time_limit
-from selfcast.tasks.grading.children import Children
-from selfcast.tasks.grading.graders import grade_all
-from selfcast.tasks.grading.verdict import Rubric, Verdict
+from selfcast.tasks.grading.verdict import Verdict
 from selfcast.user_code import UserFiles, code_fingerprint
 
 __all__ = ["Attempt", "Judge", "Judgement", "RewardFunction", "Rewards", "make_judge", "reward_settings"]
@@ -51,7 +47,7 @@ class Judge:
         self._graders = [name for name in self._weights if name not in functions and name.startswith(GRADER)]
         self._grader_faults, self._environment_faults, self._state = FaultLog(), FaultLog(), TrainerState()
         self._logged: dict[str, list[float]] = {}
-        self._ahead: Ahead | None = None
+        self._head_start: HeadStart | None = None
 
     def __call__(self, attempts: Sequence[Attempt]) -> list[Judgement]:
         """A rollout whose environment broke is ungraded, and no function sees it."""
@@ -60,36 +56,51 @@ class Judge:
             self._environment_faults.report(fault)
         if attempts:
             self._environment_faults.require_working(faults)
-        sound = iter(self._judge([attempt for attempt in attempts if not attempt.outcome.fault]))
+        with self.expecting() as head_start:
+            sound = iter(self._judge([attempt for attempt in attempts if not attempt.outcome.fault], head_start))
         return [self._judgement(None, [Score(fault=fault)]) if fault else next(sound) for fault in faults]
 
-    def _judge(self, attempts: Sequence[Attempt]) -> list[Judgement]:
-        verdicts = self._grade(attempts) if self._graders else [None] * len(attempts)
-        scores = self._call_functions(attempts) if self._rewarders and attempts else {}
+    @contextmanager
+    def expecting(self) -> Iterator[HeadStart]:
+        """Within this block, groups may `begin` before the batch that they are judged in."""
+        if self._head_start:
+            yield self._head_start
+            return
+        with self._files, ExitStack() as held:
+            held.callback(setattr, self, "_head_start", None)
+            self._head_start = HeadStart(self._config, self._state, held)
+            yield self._head_start
+
+    def begin(self, group: Sequence[Attempt], with_functions: bool = True) -> None:
+        """Start what needs neither the rest of the batch nor its order. Functions go on only through `attend`."""
+        assert self._head_start
+        group = [attempt for attempt in group if not attempt.outcome.fault]
+        if self._graders:
+            self._head_start.grade_early([attempt for attempt in group if not attempt.cut_off])
+        for rewarder in self._rewarders.values():
+            if group and with_functions and rewarder.starts_early:
+                self._head_start.call_early(rewarder, group)
+
+    def attend(self) -> None:
+        """Call this often, from the thread that judges. It waits for nothing."""
+        if self._head_start:
+            self._head_start.attend()
+
+    @property
+    def begins_everything(self) -> bool:
+        """Whether no reward depends on what else is in its batch."""
+        return all(rewarder.starts_early for rewarder in self._rewarders.values())
+
+    def _judge(self, attempts: Sequence[Attempt], head_start: HeadStart) -> list[Judgement]:
+        head_start.waiting.clear()
+        verdicts = self._grade(attempts, head_start) if self._graders else [None] * len(attempts)
+        scores = self._call_functions(attempts, head_start) if self._rewarders and attempts else {}
         if self._graders:
             graded = [self._graders_score(verdict) for verdict in verdicts if verdict]
             scores |= dict.fromkeys(self._graders, graded)
         scores[ENVIRONMENT] = [attempt.outcome for attempt in attempts]
         by_rollout = zip(*(scores.get(name, ()) for name in self._weights), strict=True)
         return list(map(self._judgement, verdicts, by_rollout))
-
-    @contextmanager
-    def working_ahead(self) -> Iterator[None]:
-        """Within this block, a batch's groups may be given to `begin` before the batch is judged."""
-        try:
-            with self._files, closing(Ahead(self._config)) as self._ahead:
-                yield
-        finally:
-            self._ahead = None
-
-    def begin(self, group: Sequence[Attempt]) -> None:
-        """Start what can be done for one group alone, in other threads."""
-        assert self._ahead
-        if group := [attempt for attempt in group if not attempt.outcome.fault]:
-            if self._graders:
-                self._ahead.grade(group, _grade)
-            for rewarder in self._rewarders.values() if self._config.concurrency > 1 else ():
-                rewarder.begin(group, self._state, self._ahead)
 
     def at_step(self, step: int, steps: int) -> None:
         """Sets `trainer_state`. TRL's `global_step` counts the updates made so far, so it is 0 in the first step."""
@@ -100,28 +111,23 @@ class Judge:
         logged, self._logged = self._logged, {}
         return logged
 
-    def _grade(self, attempts: Sequence[Attempt]) -> Sequence[Verdict | None]:
-        known = self._ahead.verdicts() if self._ahead else {}
-        others = iter(_grade([attempt for attempt in attempts if id(attempt) not in known]))
-        return [known[id(attempt)] if id(attempt) in known else next(others) for attempt in attempts]
+    def _grade(self, attempts: Sequence[Attempt], head_start: HeadStart) -> Sequence[Verdict | None]:
+        """A rollout that was cut off is wrong, whatever it has said so far."""
+        verdicts = iter(head_start.verdicts([attempt for attempt in attempts if not attempt.cut_off]))
+        return [_CUT_OFF if attempt.cut_off else next(verdicts) for attempt in attempts]
 
-    def _call_functions(self, attempts: Sequence[Attempt]) -> dict[str, list[Score]]:
+    def _call_functions(self, attempts: Sequence[Attempt], head_start: HeadStart) -> dict[str, list[Score]]:
         """Those that keep this thread go first, so that they use up no other call's time."""
-        config, rewarders = self._config, self._rewarders
-        with (
-            self._files,
-            time_limit(config.timeout_seconds) as clock,
-            overlapping(clock, config.concurrency) as overlap,
-        ):
-            batches = {
-                name: Batch(rewarder, attempts, self._state, overlap, self._ahead)
-                for name, rewarder in rewarders.items()
-            }
-            scores = {name: batch.scores() for name, batch in batches.items() if not rewarders[name].overlaps}
-            rest = {name: batch for name, batch in batches.items() if name not in scores}
-            for batch in rest.values():
-                batch.start()
-            scores |= {name: batch.scores() for name, batch in rest.items()}
+        rewarders, overlap = self._rewarders, head_start.overlap
+        if not all(one.overlaps for one in rewarders.values()):
+            head_start.settle()
+        batches = {name: Batch(one, attempts, self._state, overlap, head_start.call) for name, one in rewarders.items()}
+        scores = {name: batch.scores() for name, batch in batches.items() if not rewarders[name].overlaps}
+        rest = {name: batch for name, batch in batches.items() if name not in scores}
+        for batch in rest.values():
+            batch.start()
+        scores |= {name: batch.scores() for name, batch in rest.items()}
+        overlap.clock.rest()
         for name, value in (metric for batch in batches.values() for metric in batch.metrics):
             if math.isfinite(value):
                 self._logged.setdefault(name, []).append(value)
@@ -174,13 +180,6 @@ class Judge:
                 return said >= 1
         value = asked[0].value
         return value >= 1 if value is not None and (judge or (len(asked) == 1 and value in (0, 1))) else None
-
-
-def _grade(attempts: Sequence[Attempt], children: Children | None = None) -> list[Verdict]:
-    """A rollout that was cut off is wrong, whatever it has said so far."""
-    ended = [(one.reply, one.problem.answer, one.problem.rubric or Rubric()) for one in attempts if not one.cut_off]
-    verdicts = iter(grade_all(ended, children))
-    return [_CUT_OFF if attempt.cut_off else next(verdicts) for attempt in attempts]
 
 
 def make_judge(config: RewardConfig, reward: Rewards | None = None) -> Judge:

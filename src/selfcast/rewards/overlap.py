@@ -8,12 +8,14 @@ import asyncio
 import contextvars
 import ctypes
 import inspect
+import math
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from traceback import FrameSummary, extract_stack, extract_tb
 from typing import Any, NamedTuple
 
@@ -21,6 +23,8 @@ from selfcast.rewards.faults import Fault
 from selfcast.rewards.time_limit import CallTimer, TimedOut
 
 _TICKS = 25  # A time limit is counted in this many ticks.
+_TURNS = 32  # In so many turns of the loop, a call gets from one wait to the next.
+_LONGEST_PAUSE = 0.25  # Of a time in which the loop stood still, its clock counts at most so many seconds.
 _loop_lock = threading.Lock()
 
 
@@ -33,20 +37,32 @@ class Call(NamedTuple):
 
 Outcome = list[Any] | Fault
 Started = asyncio.Task[Outcome]
+_Waiting = Callable[[], Coroutine[Any, Any, object]]
 
 
 class Overlap:
     def __init__(self, clock: CallTimer, concurrency: int) -> None:
-        self.clock, self._slots, self.started = clock, asyncio.Semaphore(concurrency), list[Started]()
+        self.clock, self._slots = clock, asyncio.Semaphore(concurrency)
+        self.unfinished: dict[Started, None] = {}
+        self._paused_at = math.inf  # It is when the loop last stopped, if calls were unfinished then.
 
     def start(self, call: Call) -> Started:
-        """The call begins once its turn has come, while any `outcome` is waited for."""
+        """The call begins once its turn has come, during `attend` or while any `outcome` is waited for."""
         with _loop_lock:
-            self.started.append(_loop().create_task(self._supervised(call)))
-        return self.started[-1]
+            started = _loop().create_task(self._supervised(call))
+            self.unfinished[started] = None
+            started.add_done_callback(self.unfinished.pop)
+        return started
+
+    def attend(self) -> None:
+        """Lets the calls do what they can without waiting, between two pieces of this thread's other work."""
+        if self.unfinished:
+            self._run(_turns)
+            self.clock.rest()
 
     def outcome(self, started: Started) -> Outcome:
-        _run_until([started])
+        if not started.done():
+            self._run(partial(asyncio.wait, [started]))
         return started.result()
 
     def cancel(self, calls: Iterable[Started]) -> None:
@@ -54,7 +70,15 @@ class Overlap:
         if unfinished := [started for started in calls if not started.done()]:
             for started in unfinished:
                 _loop().call_soon_threadsafe(started.cancel)
-            _run_until(unfinished, self.clock.grace)
+            self._run(partial(asyncio.wait, unfinished, timeout=self.clock.grace), 2 * self.clock.grace)
+
+    def _run(self, wait: _Waiting, timeout: float | None = None) -> None:
+        _loop().missed += max(0, time.monotonic() - self._paused_at - _LONGEST_PAUSE)
+        self.clock.renew()
+        try:
+            _run_until(wait, timeout)
+        finally:
+            self._paused_at = time.monotonic() if self.unfinished else math.inf
 
     async def _supervised(self, call: Call) -> Outcome:
         """Time is counted in ticks, so a call that blocks the loop costs each of the others only one."""
@@ -93,30 +117,40 @@ def overlapping(clock: CallTimer, concurrency: int) -> Iterator[Overlap]:
     try:
         yield overlap
     finally:
-        overlap.cancel(overlap.started)
+        overlap.cancel(overlap.unfinished)
 
 
-@cache
-def _loop() -> asyncio.AbstractEventLoop:
-    return asyncio.new_event_loop()
+class _Loop(asyncio.SelectorEventLoop):
+    """Its clock misses the time for which calls could not go on, so that a client's own timeout does not count it."""
+
+    missed = 0.0
+
+    def time(self) -> float:
+        return super().time() - self.missed
 
 
-def _run_until(tasks: Sequence[Started], timeout: float | None = None) -> None:
-    """A thread can run only one loop, so under a notebook's loop ours runs in another thread."""
+_loop = cache(_Loop)
+
+
+async def _turns() -> None:
+    for _ in range(_TURNS):
+        await asyncio.sleep(0)
+
+
+def _run_until(wait: _Waiting, timeout: float | None) -> None:
+    """A thread can run only one loop, so under a notebook's loop ours runs in another thread, which gets `timeout`."""
 
     def run() -> None:
         with _loop_lock:
-            waiting = _loop().create_task(asyncio.wait(tasks, timeout=timeout))
+            waiting = _loop().create_task(wait())
             waiting.add_done_callback(lambda _: _loop().stop())
             while not waiting.done():
                 with suppress(SystemExit):  # asyncio lets it out of the loop, but also hands it to the task's waiter.
                     _loop().run_forever()
 
-    if all(task.done() for task in tasks):
-        return
     if _is_under_a_loop():
         with suppress(TimeoutError):  # A coroutine blocks the loop, and nothing can end it there.
-            _start_thread(run)[1].result(timeout and 2 * timeout)
+            _start_thread(run)[1].result(timeout)
     else:
         run()
 

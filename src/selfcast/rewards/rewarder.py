@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from selfcast.config.reward import RewardConfig
-from selfcast.rewards.ahead import Ahead
 from selfcast.rewards.conventions import Adapted, Attempt, Notes, TrainerState
 from selfcast.rewards.faults import FaultLog
 from selfcast.rewards.overlap import Call
@@ -25,19 +24,15 @@ class Rewarder:
         self.adapted, self.faults, function = adapted, FaultLog(), adapted.function
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self.is_split = config.concurrency > 1 and adapted.name in (config.threaded or ())
-        may_choose = config.concurrency > 1 and config.threaded is None and not self.is_async
-        self.in_threads = not self.is_async and (self.is_split or (may_choose and is_safe_in_threads(function)))
+        may_choose = config.concurrency > 1 and config.threaded is None
+        in_any_order = self.is_split or (may_choose and is_safe_in_threads(function, self.is_async))
+        self.in_threads = in_any_order and not self.is_async
+        self.starts_early = self.is_split if adapted.batched else in_any_order
         self._may_advise = may_choose and (adapted.batched or not self.in_threads)
 
     @property
     def overlaps(self) -> bool:
         return self.is_async or self.in_threads
-
-    def begin(self, group: Sequence[Attempt], state: TrainerState, ahead: Ahead) -> None:
-        """Start the calls that may overlap, and that need no rollout outside this group."""
-        if self.overlaps and (not self.adapted.batched or (self.is_split and not self.is_async)):
-            for attempts in [group] if self.adapted.batched else [[one] for one in group]:
-                ahead.call(attempts, self.prepared(attempts, state, notes := Notes()), notes)
 
     def prepared(self, attempts: Sequence[Attempt], state: TrainerState, notes: Notes) -> Call:
         finish = partial(_one_for_each, len(attempts)) if self.adapted.batched else lambda value: [value]

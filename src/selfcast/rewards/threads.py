@@ -18,6 +18,7 @@ def _words(text: str) -> frozenset[str]:
 
 
 _CLIENTS = _words("anthropic groq httpx litellm mistralai ollama openai requests together urllib urllib3")
+_ASYNC_CLIENTS = _words("aiohttp aiolimiter anyio asyncio")
 _CONNECTIONS = _words("http socket")  # One connection is not safe to share, but a call may open its own.
 _SHAREABLE = _CLIENTS | _words("datetime logging os pathlib tenacity thread threading typing")
 _HARMLESS = _words(
@@ -33,17 +34,19 @@ _WRITING_MODE = re.compile(r"[wx][bt+]{0,2}|r[bt]?\+[bt]?")
 _REPEATED_GROUP = re.compile(r"\([^\n]*[*+}|][^\n]*\)[*+{]")  # Such a pattern can hold the GIL for ever.
 
 
-def is_safe_in_threads(function: RewardFunction) -> bool:
+def is_safe_in_threads(function: RewardFunction, is_async: bool = False) -> bool:
+    """A coroutine that passes gets no thread, but may be called in any order."""
+    clients = _ASYNC_CLIENTS if is_async else frozenset()
     reach = Reach([function], as_written=False)
     packages = {package.lstrip("_") for package in reach.packages}
     held = {kind.__module__.partition(".")[0].lstrip("_") for kind in reach.held if not issubclass(kind, CONTAINERS)}
-    waits = packages & (_CLIENTS | _CONNECTIONS) or "sleep" in reach.names
+    waits = is_async or packages & (_CLIENTS | _CONNECTIONS) or "sleep" in reach.names
     writes_files = "open" in reach.names and any(map(_WRITING_MODE.fullmatch, reach.texts))
     return bool(
         waits
         and reach.is_complete
-        and packages <= _SHAREABLE | _CONNECTIONS | _HARMLESS
-        and held <= _SHAREABLE
+        and packages <= _SHAREABLE | _CONNECTIONS | _HARMLESS | clients
+        and held <= _SHAREABLE | clients
         and not (reach.names & _UNSAFE_NAMES or writes_files or any(map(_REPEATED_GROUP.search, reach.texts)))
         and (_has_lock(reach) or not _keeps_state(reach))
     )

@@ -75,6 +75,12 @@ class CallTimer:
             self._deadline = time.monotonic() + self.seconds
             signal.setitimer(signal.ITIMER_VIRTUAL, self.seconds, self.grace)
 
+    def rest(self) -> None:
+        """No signal comes until `renew`."""
+        if self.is_armed:
+            self._deadline = math.inf
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
     def strike(self, *_: object) -> None:
         if time.monotonic() >= self._deadline:  # With several threads at work, CPU time runs ahead.
             self._deadline = time.monotonic() + self.grace

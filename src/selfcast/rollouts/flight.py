@@ -1,7 +1,7 @@
 """One pass of the sampler over some groups, which may stop their rollouts midway and later go on with them."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from selfcast.models.distribution import Distribution
@@ -49,19 +49,22 @@ class Flight:
         self._poll(0)
         self._is_launched = True
 
-    def land(self) -> list[Underway]:
+    def land(self, arrive: Callable[[int, Underway], None] | None = None) -> list[Underway]:
+        """`arrive` gets each group that finishes, with its index, while the others are still in flight."""
         while self._waiting:
-            self._poll()
-        return [
-            replace(group, completions=tuple(own.values()))
-            for group, own in zip(self._groups, self._written, strict=True)
-        ]
+            self._poll(arrive=arrive)
+        return list(map(self._so_far, range(len(self._groups))))
 
-    def _poll(self, max_steps: int | None = None) -> None:
+    def _so_far(self, at: int) -> Underway:
+        return replace(self._groups[at], completions=tuple(self._written[at].values()))
+
+    def _poll(self, max_steps: int | None = None, arrive: Callable[[int, Underway], None] | None = None) -> None:
         try:
             for ticket, completions in self._sampler.poll(max_steps, self._is_launched).items():
                 at, first = self._waiting.pop(ticket)
                 self._written[at].update(enumerate(completions, first))
+                if arrive and (group := self._so_far(at)).is_finished:
+                    arrive(at, group)
         except BaseException:
             self._sampler.cancel()
             raise

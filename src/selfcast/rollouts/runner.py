@@ -4,7 +4,8 @@ A request's random numbers are fixed by the seed, the purpose and the plan's gro
 is the same whatever shares its batch, on any number of ranks, and after a resume.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,18 +13,21 @@ from typing import Any
 from selfcast import progress
 from selfcast.distributed import ranks
 from selfcast.interruption import interruptible
-from selfcast.rewards.judge import Attempt, Judgement, Judging
+from selfcast.rewards.judge import Attempt, Judge, Judgement, Judging
 from selfcast.rollouts.conversing import converse
 from selfcast.rollouts.flight import Flight, Underway
 from selfcast.rollouts.requests import Requests
 from selfcast.rollouts.settings import Purpose, Sampling
 from selfcast.rollouts.values import Group, Plan, Trajectory
+from selfcast.sampling.interludes import between_steps
 from selfcast.sampling.protocol import Request, Sampler
 from selfcast.tasks.prompts import Prompter
 from selfcast.tools.prompting import ToolPrompter
 
 __all__ = ["Judging", "Purpose", "Runner", "Sampling"]
 
+Finished = Callable[[Group], None]
+_Judged = tuple[Sequence[Trajectory], list[Judgement]]
 _NOTHING = Request((), 0, 0, ())
 
 
@@ -36,17 +40,38 @@ class Runner:
         # A reward of 0 or 1 means wrong or right only as long as no other value has been seen.
         self.knows_correctness = True
 
-    def run(self, plans: Sequence[Plan], sampling: Sampling, judge: Judging) -> list[Group]:
+    def run(self, plans: Sequence[Plan], sampling: Sampling, judge: Judge) -> list[Group]:
         if isinstance(self.prompter, ToolPrompter):
             return self._rewarded(*self.converse(plans, sampling, judge), sampling.penalty)
-        return self.reward(self.sample(plans, sampling), judge, sampling.penalty)
+        if ranks.count() > 1 and judge.begins_everything:
+            costs = [one.request.cost for one in self.underway(plans, sampling)]
+            done = self._apart(partial(self._sampled_and_judged, sampling, judge), plans, costs)
+            return self._rewarded(*done, sampling.penalty)
+        with self.judging_early(judge) as finished:
+            return self.reward(self.sample(plans, sampling, finished), judge, sampling.penalty)
 
-    def sample(self, plans: Sequence[Plan], sampling: Sampling) -> list[Group]:
-        """A group for each plan, in order and without rewards. A forecast is written without tools."""
+    @contextmanager
+    def judging_early(self, judge: Judge) -> Iterator[Finished]:
+        """Groups that go to the function get a head start, unless several ranks have yet to share them out."""
+        with judge.expecting(), between_steps(judge.attend):
+            yield lambda group: judge.begin(self._attempts(group)) if ranks.count() == 1 else None
+
+    def sample(self, plans: Sequence[Plan], sampling: Sampling, finished: Finished = lambda _: None) -> list[Group]:
+        """A group for each plan, in order and without rewards. Without tools, each goes to `finished` when it is whole.
+
+        A forecast is written without tools.
+        """
         if isinstance(self.prompter, ToolPrompter) and sampling.purpose != Purpose.FORECASTS:
             return self.converse(plans, sampling, lambda _: [])[0]
+        groups = [Group(plan) for plan in plans]
+
+        def arrive(at: int, one: Underway) -> None:
+            groups[at] = self.group(one, sampling)
+            finished(groups[at])
+
         with progress.phase("sampling"):
-            return [self.group(one, sampling) for one in self.fly(self.underway(plans, sampling), sampling).land()]
+            self.fly(self.underway(plans, sampling), sampling).land(arrive)
+        return groups
 
     def underway(self, plans: Sequence[Plan], sampling: Sampling) -> list[Underway]:
         requests = Requests(self.prompter, sampling, self._context)
@@ -78,8 +103,19 @@ class Runner:
         assert isinstance(prompter, ToolPrompter)
         sampling = replace(sampling, stop=(*sampling.stop, *prompter.stop))
         work = partial(converse, self._sampler, prompter, Requests(prompter, sampling, self._context), judge)
+        return self._apart(work, plans, [plan.rollouts * (plan.budget or sampling.limit) for plan in plans])
+
+    def _sampled_and_judged(self, sampling: Sampling, judge: Judge, plans: Sequence[Plan]) -> list[_Judged]:
+        with ranks.alone(), self.judging_early(judge) as finished:
+            groups = self.sample(plans, sampling, finished)
+            with progress.phase("rewarding"):
+                return list(zip((group.trajectories for group in groups), self._judged(judge, groups), strict=True))
+
+    def _apart(
+        self, work: Callable[[list[Plan]], Sequence[_Judged]], plans: Sequence[Plan], costs: Sequence[int]
+    ) -> tuple[list[Group], list[list[Judgement]]]:
         with self._sampler.apart():
-            done = ranks.spread(work, plans, [plan.rollouts * (plan.budget or sampling.limit) for plan in plans])
+            done = ranks.spread(work, plans, costs)
         return [Group(plan, own) for plan, (own, _) in zip(plans, done, strict=True)], [own for _, own in done]
 
     def _rewarded(
@@ -115,11 +151,12 @@ class Runner:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.knows_correctness = state["knows_correctness"]
 
+    def _attempts(self, group: Group) -> list[Attempt]:
+        problem, opening = group.plan.problem, self.prompter.reply_opening(group.plan.problem)
+        return [one.attempt(problem, opening) for one in group.trajectories]
+
     def _judged(self, judge: Judging, groups: Sequence[Group]) -> list[list[Judgement]]:
-        attempts: list[Attempt] = []
-        for group in groups:
-            problem, opening = group.plan.problem, self.prompter.reply_opening(group.plan.problem)
-            attempts += (one.attempt(problem, opening) for one in group.trajectories)
+        attempts = [attempt for group in groups for attempt in self._attempts(group)]
         with interruptible():
             judgements = iter(judge(attempts) if attempts else ())
         return [[next(judgements) for _ in group.trajectories] for group in groups]

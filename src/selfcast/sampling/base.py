@@ -17,6 +17,7 @@ from selfcast.models.distribution import Distribution
 from selfcast.models.hardware import memory_explained
 from selfcast.models.policy import Policy
 from selfcast.sampling.draft import Draft, Drafter
+from selfcast.sampling.interludes import interlude
 from selfcast.sampling.protocol import Completion, Request
 
 _Submitted = tuple[Request, Distribution]
@@ -124,7 +125,7 @@ class BaseSampler(ABC):
     def _share_out(self) -> dict[int, _Submitted]:
         """Give each queued request to a rank, evening out the token budgets in flight. Returns this rank's."""
         tickets, queued, self._queued = list(self._queued), self._queued, {}
-        costs = [len(request.prompt) + request.samples * request.max_tokens for request, _ in queued.values()]
+        costs = [request.cost for request, _ in queued.values()]
         loads = [0] * ranks.count()
         for rank, cost in self._begun.values():
             loads[rank] += cost
@@ -145,6 +146,7 @@ class BaseSampler(ABC):
             if len(finished) < wanted:
                 with self._running():
                     while len(finished) < wanted and max_steps > 0:
+                        interlude()
                         advance = self._advance(max_steps)
                         max_steps, self.steps = max_steps - advance.steps, self.steps + advance.steps
                         finished |= self._collect(advance.drafts)

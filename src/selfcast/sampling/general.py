@@ -17,6 +17,7 @@ from selfcast.models.policy import Policy
 from selfcast.sampling.base import Advance
 from selfcast.sampling.draft import Draft
 from selfcast.sampling.drawing import draw_mixed
+from selfcast.sampling.interludes import interlude
 
 log = logging.getLogger(__name__)
 
@@ -136,6 +137,7 @@ def _write(policy: Policy, drafts: Sequence[Draft], max_steps: int) -> int:
     distributions, width = [draft.distribution for draft in drafts], max(map(_length, drafts))
 
     def choose(_tokens: Tensor, logits: Tensor) -> Tensor:
+        interlude()
         uniforms = torch.tensor([draft.uniforms(1)[0] for draft in drafts], device=logits.device)
         tokens, logprobs = draw_mixed(logits, distributions, [draft.allowed for draft in drafts], uniforms)
         for draft, token, logprob in zip(drafts, tokens.tolist(), logprobs.tolist(), strict=True):

@@ -31,6 +31,11 @@ class Request:
     first: int = 0  # Its completions have the places from this one on in their group, and those places' random numbers.
     begun: "Completion | None" = None  # Its one completion goes on from these tokens, which count towards `max_tokens`.
 
+    @property
+    def cost(self) -> int:
+        """Ranks even out these numbers of tokens."""
+        return len(self.prompt) + self.samples * self.max_tokens
+
 
 class Stretch(NamedTuple):
     """From position `start` on, the tokens were sampled by the weights whose `policy.version` is `version`."""

@@ -17,7 +17,7 @@ from selfcast.config.schema import Config
 from selfcast.errors import SelfcastError
 from selfcast.method.selectors import Problems
 from selfcast.rollouts.flight import Flight, Underway
-from selfcast.rollouts.runner import Runner
+from selfcast.rollouts.runner import Finished, Runner
 from selfcast.rollouts.settings import Sampling
 from selfcast.rollouts.values import Group, Plan
 from selfcast.training.packing import packed, unpacked
@@ -45,13 +45,13 @@ class Backlog:
     def carried(self) -> int:
         return len(self._groups)
 
-    def take(self, step: int, plan: Planning, sampling: Sampling) -> list[Group]:
-        """The groups that are finished after this step's pass, without rewards."""
+    def take(self, step: int, plan: Planning, sampling: Sampling, early: Finished) -> list[Group]:
+        """The groups that are finished after this step's pass, without rewards. `early` gets those that finish now."""
         if self._stage == "open":
             self._add(plan(step), sampling)
         while self._stage != "sampled" or self._must_go_on(step):
             self._flight = self._fly(step, sampling)
-            self.land()
+            self.land(lambda _, one: early(self._runner.group(one, sampling)))
         finished = [one for one in self._groups if one.is_finished]
         self._groups, self._stage = [one for one in self._groups if not one.is_finished], "open"
         self._lengths = [*self._lengths, *(len(own.tokens) for one in finished for own in one.completions)][-_RECENT:]
@@ -73,9 +73,9 @@ class Backlog:
         return self._flight is not None
 
     @progress.phase("sampling")
-    def land(self) -> None:
+    def land(self, arrive: Callable[[int, Underway], None] | None = None) -> None:
         assert self._flight
-        self._groups, self._stage, self._flight = self._flight.land(), "sampled", None
+        self._groups, self._stage, self._flight = self._flight.land(arrive), "sampled", None
 
     def state_dict(self) -> dict[str, Any]:
         """Problems are found again by their index."""

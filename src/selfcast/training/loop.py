@@ -13,7 +13,8 @@ from selfcast.learning.optimizer import learning_rate
 from selfcast.method.advantages import Advantage
 from selfcast.method.selectors import Selector
 from selfcast.models.distribution import Distribution
-from selfcast.rollouts.runner import Judging, Purpose, Runner, Sampling
+from selfcast.rewards.judge import Judge
+from selfcast.rollouts.runner import Purpose, Runner, Sampling
 from selfcast.rollouts.values import Group, Plan
 from selfcast.runs.folder import Metrics
 from selfcast.tasks.problem import Problem
@@ -30,7 +31,7 @@ class Trainer:
     selector: Selector
     runner: Runner
     backlog: Backlog
-    judge: Judging
+    judge: Judge
     advantage: Advantage
     learner: Learner
     forecasts: ForecastTraining
@@ -89,7 +90,9 @@ class Trainer:
     def _rewarded_groups(self, step: int, sampling: Sampling) -> list[Group]:
         if not self.backlog.is_used:
             return self.runner.run(self.selector.plan(step), sampling, self.judge)
-        return self.runner.reward(self.backlog.take(step, self.selector.plan, sampling), self.judge, sampling.penalty)
+        with self.runner.judging_early(self.judge) as finished:
+            groups = self.backlog.take(step, self.selector.plan, sampling, finished)
+            return self.runner.reward(groups, self.judge, sampling.penalty)
 
     def _record(self, evaluation: Metrics) -> bool:
         """Returns whether a listener stops the run."""

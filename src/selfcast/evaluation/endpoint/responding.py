@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from itertools import product
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from selfcast.distributed.environment import process_count
@@ -17,6 +17,8 @@ from selfcast.evaluation.endpoint.connection import Connection, find_key
 from selfcast.evaluation.endpoint.prompts import EndpointPrompter
 from selfcast.evaluation.job import EvaluationJob
 from selfcast.evaluation.sets import EvaluationSet
+from selfcast.evaluation.verdicts import begin_grading
+from selfcast.rewards.head_start import ATTEND_SECONDS
 from selfcast.runs.records import Record
 
 log = logging.getLogger(__name__)
@@ -44,10 +46,12 @@ def _respond_to(
     advance(len(one.problems) - len(missing))
     with _in_background(_sample(job, one, missing, prompter, api_key, arrived.put)) as work:
         work.add_done_callback(lambda _: arrived.put(None))
-        for outcomes in _batches(arrived):
+        for outcomes in _batches(arrived, job.judge.attend):
             too_long += (outcome for outcome in outcomes if isinstance(outcome, str))
             if records := [outcome for outcome in outcomes if not isinstance(outcome, str)]:
                 job.folder.add_responses(one.name, records)
+            for record in records:
+                begin_grading(job, one, record)
             advance(len(outcomes))
         work.result()
     if len(too_long) == len(one.problems):
@@ -95,10 +99,14 @@ async def _sample(
         await connection.close()
 
 
-def _batches(arrived: SimpleQueue[Outcome | None]) -> Iterator[list[Outcome]]:
+def _batches(arrived: SimpleQueue[Outcome | None], meanwhile: Callable[[], None]) -> Iterator[list[Outcome]]:
     """Yields all that has arrived since the last time, until None does."""
     while True:
-        outcomes = [arrived.get(), *(arrived.get() for _ in range(arrived.qsize()))]
+        meanwhile()
+        try:
+            outcomes = [arrived.get(timeout=ATTEND_SECONDS), *(arrived.get() for _ in range(arrived.qsize()))]
+        except Empty:
+            continue
         yield [outcome for outcome in outcomes if outcome is not None]
         if outcomes[-1] is None:
             return

@@ -1,8 +1,9 @@
 """The graders, by name. Training and evaluation both grade through here."""
 
 import re
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,6 +17,9 @@ from selfcast.tasks.grading.pool import Ask, Asker, Question, usable_cores
 from selfcast.tasks.grading.python_value import is_literal, same_value, stated_value
 from selfcast.tasks.grading.tolerance import same_maths, same_number
 from selfcast.tasks.grading.verdict import IncomparableError, Rubric, Verdict, died
+
+Items = Iterable[tuple[str, str, Rubric]]
+Pending = Verdict | Future[Verdict]
 
 ANSWER_FORMAT: dict[Grader, str] = {
     "math": "Reason step by step, and put the final answer in \\boxed{}.",
@@ -57,31 +61,39 @@ def grade(response: str, gold: str | float, grader: str | Rubric = "math") -> Ve
     return _judge(_rules(rubric).extract(response), _gold(gold, rubric), rubric)
 
 
-def grade_all(items: Iterable[tuple[str, str, Rubric]], children: Children | None = None) -> list[Verdict]:
-    """A verdict for each (response, gold, rubric). What needs a worker or a sandbox runs in parallel.
+def grade_all(items: Items) -> list[Verdict]:
+    """A verdict for each (response, gold, rubric). What needs a worker or a sandbox runs in parallel."""
+    with grading() as start:
+        return [verdict_of(pending) for pending in start(items)]
 
-    Another thread can end that work by killing `children`.
-    """
+
+@contextmanager
+def grading() -> Iterator[Callable[[Items], list[Pending]]]:
+    """Gives a function that starts to grade, and waits for no process. Leaving the block ends what is unfinished."""
+    children = Children()
+    with ThreadPoolExecutor(usable_cores(), initializer=children.adopt_thread) as threads:
+        try:
+            yield partial(_start, threads)
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+            children.kill()
+
+
+def verdict_of(pending: Pending) -> Verdict:
+    return pending if isinstance(pending, Verdict) else pending.result()
+
+
+def _start(threads: ThreadPoolExecutor, items: Items) -> list[Pending]:
     keys = []
-    verdicts: dict[object, Verdict] = {}
-    slow: dict[object, Callable[[], Verdict]] = {}
+    verdicts: dict[object, Pending] = {}
     for response, raw_gold, rubric in list(items):  # Holding them all keeps the `id` of their tests unique.
         answer, gold = _rules(rubric).extract(response), _gold(raw_gold, rubric)
         keys.append(key := (answer, gold, _identity(rubric)))
-        if key not in verdicts and key not in slow:
+        if key not in verdicts:
             try:
                 verdicts[key] = _judge(answer, gold, rubric, quick=True)
             except _NeedsWorkerError:
-                slow[key] = partial(_judge, answer, gold, rubric)
-    if slow:
-        children = children or Children()
-        with ThreadPoolExecutor(usable_cores(), initializer=children.adopt_thread) as threads:
-            try:
-                verdicts.update(zip(slow, threads.map(lambda judge: judge(), slow.values()), strict=True))
-            except BaseException:
-                threads.shutdown(wait=False, cancel_futures=True)
-                children.kill()
-                raise
+                verdicts[key] = threads.submit(_judge, answer, gold, rubric)
     return [verdicts[key] for key in keys]
 
 
