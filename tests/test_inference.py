@@ -248,6 +248,13 @@ def test_votes(model, monkeypatch, texts, answer, correct):
     assert continued == (0 if texts[:3] == ["3"] * 3 else texts.count(None))
 
 
+@pytest.mark.parametrize(("stop", "advice"), [("length", "raise --max-new-tokens"), ("loop", "in a loop")])
+def test_a_higher_limit_is_advised_only_if_it_was_reached(folder, cli, monkeypatch, stop, advice):
+    monkeypatch.setattr("selfcast.sampling.draft.Draft.completion", lambda _: Completion((5,), (0.0,), stop))
+    status, printed = cli("solve", folder, SUM)
+    assert status == 0 and printed.rstrip().partition("cut off")[2].splitlines()[0].lstrip(": ") == advice
+
+
 def test_no_control_sequence_reaches_the_terminal(folder, cli, monkeypatch):
     monkeypatch.setattr("selfcast.tasks.prompts.Prompter.decode", lambda *_: "\x1b]0;title\x07\x9b2J\rhidden\nnext")
     status, printed = cli("solve", folder, SUM)

@@ -68,7 +68,7 @@ def test_in_training_a_loop_counts_as_reaching_the_limit(stuck, settings, tmp_pa
     run = selfcast.train(settings | sizes | {"model": stuck, "reward": {"overlong_tokens": 100}})
     [record] = RunFolder(tmp_path / "run").stored_rollouts()
     assert [(one["stop"], one["tokens"], one["reward"]) for one in record["solutions"]] == [("loop", 128, -1)] * 2
-    assert run.metrics[-1]["cut_off_share"] == 1
+    assert run.metrics[-1]["cut_off_share"] == run.metrics[-1]["loop_share"] == 1
 
 
 @pytest.mark.parametrize(("changes", "expected"), [({}, ("loop", 128)), ({"stop_loops": False}, ("length", 140))])
@@ -82,11 +82,11 @@ def test_an_evaluation_stops_loops_unless_told_not_to(stuck, settings, tmp_path,
 
 
 @pytest.mark.parametrize("step", [0, 1])
-@pytest.mark.parametrize(("length", "advice"), [(2200, "fall into a loop"), (8000, "Raise --max-new-tokens")])
-def test_the_diagnosis_tells_loops_from_a_limit_that_is_too_low(settings, step, length, advice):
+@pytest.mark.parametrize(("looped", "advice"), [(0.6, "fall into a loop"), (0.4, "Raise --max-new-tokens")])
+def test_the_diagnosis_tells_loops_from_a_limit_that_is_too_low(settings, step, looped, advice):
     line = {"step": step, "problems_seen": 500, "eval_problems": 500, "accuracy": 0, "reward": 0, "ungraded_share": 0}
     config = load_config(settings | {"max_new_tokens": 8000})
-    [finding] = first_look([line | {"cut_off_share": 1, "length": length}], config).values()
+    [finding] = first_look([line | {"cut_off_share": 1, "loop_share": looped}], config).values()
     assert advice in finding
 
 

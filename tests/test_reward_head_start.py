@@ -184,14 +184,14 @@ def test_a_program_is_tested_before_its_batch_and_only_then():
 
 @pytest.fixture(scope="module")
 def brief(tmp_path_factory):
-    """One token in seven ends a response, so lengths are very uneven."""
-    return make_model(tmp_path_factory.mktemp("brief"), ends=range(370, 430))
+    """One token in twenty ends a response, so lengths are very uneven."""
+    return make_model(tmp_path_factory.mktemp("brief"), ends=range(410, 430))
 
 
 @pytest.fixture
 def settings(settings, brief):
     write_jsonl(settings["data"], [{"problem": f"What is {number} + 1?", "answer": "1"} for number in range(40)])
-    return settings | {"model": brief, "problems_per_step": 6, "samples": 2, "max_new_tokens": 32}
+    return settings | {"model": brief, "problems_per_step": 6, "samples": 2, "max_new_tokens": 96}
 
 
 @pytest.fixture
@@ -233,7 +233,7 @@ def test_an_evaluation_overlaps_and_stays_the_same(settings, events, tmp_path):
     def evaluate(name, **reward):
         events.clear()
         reward["function"] = ["grader", noting(events)]
-        selfcast.evaluate(settings["model"], settings["data"], tmp_path / name, reward=reward, max_new_tokens=32)
+        selfcast.evaluate(settings["model"], settings["data"], tmp_path / name, reward=reward, max_new_tokens=96)
         return read_jsonl(tmp_path / name / "verdicts/data.jsonl"), "".join(events)
 
     (verdicts, early), (expected, late) = evaluate("early"), evaluate("late", concurrency=1)

@@ -179,8 +179,8 @@ async def reward(response, gold, log_metric):
 
 
 def test_each_rank_rewards_while_it_samples_and_the_run_stays_the_same(settings, tmp_path):
-    brief = make_model(tmp_path / "brief", ends=range(370, 430))
-    settings |= {"model": brief, "problems_per_step": 6, "samples": 2, "max_new_tokens": 32}
+    brief = make_model(tmp_path / "brief", ends=range(410, 430))
+    settings |= {"model": brief, "problems_per_step": 6, "samples": 2, "max_new_tokens": 96}
     command = [*SELFCAST, "train", write_config(settings, NOTICING), "--nproc", 2]
     run([*command, "--out", tmp_path / "early", "--set", 'reward.threaded=["reward"]'])
     run([*command, "--out", tmp_path / "late", "--set", "reward.concurrency=1"])

@@ -152,7 +152,9 @@ def _effort(solved: Record) -> str:
     parts += [f"{solved['agreeing']} of {solved['votes']} votes"] if solved["votes"] > 1 else []
     parts += [f"hints {solved['hints']}"] if solved["hints"] else []
     parts += [f"escalated to {solved['model']}"] if solved["escalated"] else []
-    return ", ".join(parts + (["cut off: raise --max-new-tokens"] if solved["cut_off"] else []))
+    if solved["cut_off"]:
+        parts.append("cut off in a loop" if solved["looped"] else "cut off: raise --max-new-tokens")
+    return ", ".join(parts)
 
 
 def _solution_text(solved: Record) -> str:

@@ -29,7 +29,7 @@ class RewardConfig(Section):
     concurrency: Annotated[int, Field(ge=1, le=4096)] = 16
     """How many calls of async and threaded functions a process has under way at once. At 1 there are no threads."""
     threaded: list[str] | None = None
-    """The names of the functions that may run in threads, and early. Unset: those whose code waits and keeps no state."""
+    """Names the functions that may run in threads and start early. Unset: those whose code waits and keeps no state."""
     overlong_tokens: NonNegativeInt = 0
     """DAPO's overlong penalty grows from 0 to 1 over this many tokens before the limit. 0 is off."""
 

@@ -110,6 +110,7 @@ class Solver:
             "answer": answers[at],
             "text": chosen.text,
             "cut_off": chosen.stop != "end",
+            "looped": chosen.stop == "loop",
             "correct": None,
             "model": self.model.description.name,
             "votes": group.plan.rollouts,

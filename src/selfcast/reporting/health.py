@@ -9,7 +9,7 @@ from selfcast.reporting.answers import Answer
 from selfcast.reporting.gains import fall_from_best, gain
 from selfcast.reporting.pools import Pool, Run
 from selfcast.reporting.wording import counted
-from selfcast.runs.diagnosis import NO_CUTOFF, PATIENCE, diagnose, forecast_remedy
+from selfcast.runs.diagnosis import LOOP_REMEDY, NO_CUTOFF, PATIENCE, are_loops, diagnose, forecast_remedy
 from selfcast.runs.measures import Line, Measure
 
 _LITTLE_SIGNAL, _MANY_CUT_OFF, _MANY_UNGRADED, _MANY_LOST = 0.2, 0.2, 0.02, 0.1
@@ -99,7 +99,9 @@ def _signs(steps: Sequence[Line], run: Run) -> Iterator[tuple[str, str]]:
     if 0 < (signal := lately("signal_share", 0)) < _LITTLE_SIGNAL:
         remedy = "Raise --samples, or use problems on which the model's rewards vary."
         yield "little signal", f"Of late, only {signal:.0%} of groups have signal; the rest teach nothing. {remedy}"
-    if (cut_off := lately("cut_off_share", 0)) > _MANY_CUT_OFF:
+    if (cut_off := lately("cut_off_share", 0)) > _MANY_CUT_OFF and are_loops(lately("loop_share", 0), cut_off):
+        yield "cut off", f"Of late, {cut_off:.0%} of rollouts are cut off. {LOOP_REMEDY}"
+    elif cut_off > _MANY_CUT_OFF:
         limit, remedy = f"{run.config.max_new_tokens} tokens", "Raise --max-new-tokens"
         if run.config.tools.enabled:
             limit, remedy = f"{limit} or {counted(run.config.tools.max_turns, 'turn')}", f"{remedy} or tools.max_turns"

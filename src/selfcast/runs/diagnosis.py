@@ -7,7 +7,7 @@ from selfcast.config.schema import Config
 from selfcast.runs.measures import Line, knows_correctness, meaningful
 
 PATIENCE = 3  # A fault must last so many steps to be reported.
-_LOOP_REMEDY = (
+LOOP_REMEDY = (
     "Many fall into a loop, so a higher limit would not help. Raise the temperature, or if the task needs long "
     "repetitions, set sampling.stop_loops=false."
 )
@@ -45,8 +45,8 @@ def first_look(history: Sequence[Line], config: Config) -> dict[str, str]:
     findings = {}
     if (share := last["cut_off_share"]) > 0.5 and config.tools.enabled:
         findings["first cut off"] = f"{share:.0%} of the first rollouts are cut off. {_TOOLS_REMEDY} {anew}"
-    elif share > 0.5 and _are_loops(share, last["length"], config):
-        findings["first cut off"] = f"{share:.0%} of the first rollouts are cut off. {_LOOP_REMEDY} {anew}"
+    elif share > 0.5 and are_loops(last.get("loop_share", 0), share):
+        findings["first cut off"] = f"{share:.0%} of the first rollouts are cut off. {LOOP_REMEDY} {anew}"
     elif share > 0.5:
         fact = f"{share:.0%} of the first rollouts are cut off at {config.max_new_tokens} tokens"
         findings["first cut off"] = (
@@ -72,9 +72,9 @@ def _is_stuck(recent: Sequence[Line]) -> bool:
     return all_alike or not any(line.get("signal_share") for line in recent)
 
 
-def _are_loops(cut_off_share: float, mean_length: float, config: Config) -> bool:
-    """Whether the rollouts are far too short for so many to have reached the limit."""
-    return config.sampling.stop_loops and 0 < mean_length < 0.8 * cut_off_share * config.max_new_tokens
+def are_loops(loop_share: float, cut_off_share: float) -> bool:
+    """Whether most of the rollouts that were cut off had fallen into a loop."""
+    return loop_share > cut_off_share / 2
 
 
 def _cause(recent: Sequence[Line], config: Config) -> tuple[str, str]:
@@ -100,8 +100,8 @@ def _cause(recent: Sequence[Line], config: Config) -> tuple[str, str]:
         outcome = "none is right" if accuracies else "their rewards do not differ"
         if share("cut_off_share") > 0.5 and config.tools.enabled:
             return "cut off", f"{share('cut_off_share'):.0%} are cut off and {outcome}. {_TOOLS_REMEDY}"
-        if share("cut_off_share") > 0.5 and _are_loops(share("cut_off_share"), share("length"), config):
-            return "cut off", f"{share('cut_off_share'):.0%} are cut off and {outcome}. {_LOOP_REMEDY}"
+        if share("cut_off_share") > 0.5 and are_loops(share("loop_share"), share("cut_off_share")):
+            return "cut off", f"{share('cut_off_share'):.0%} are cut off and {outcome}. {LOOP_REMEDY}"
         if share("cut_off_share") > 0.5:
             return "cut off", (
                 f"{share('cut_off_share'):.0%} are cut off at {config.max_new_tokens} tokens and {outcome}. Raise "

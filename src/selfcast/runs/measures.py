@@ -12,7 +12,8 @@ Line = Mapping[str, Any]  # It is one line of metrics.jsonl.
 
 _OF_CORRECTNESS = {"accuracy", "eval_accuracy"}
 _OF_GRADING = {"reward", "accuracy"}
-_OF_ROLLOUTS = _OF_GRADING | {"signal_share", "length", "entropy", "cut_off_share", "ungraded_share", "fault_share"}
+_OF_ROLLOUTS = _OF_GRADING | {"signal_share", "length", "entropy"}
+_OF_ROLLOUTS |= {"cut_off_share", "loop_share", "ungraded_share", "fault_share"}
 _ROUNDING = 1e-9
 
 

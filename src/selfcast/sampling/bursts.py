@@ -7,6 +7,7 @@ import torch
 
 from selfcast.models.policy import Policy
 from selfcast.sampling.drawing import draw_mixed
+from selfcast.sampling.interludes import interlude
 from selfcast.sampling.kernel_cache import KernelCache, row_tables
 from selfcast.sampling.scheduler import BatchRow
 
@@ -22,6 +23,7 @@ def decode_burst(policy: Policy, cache: KernelCache, rows: Sequence[BatchRow], s
     is_end[[token for token in drafts[0].end_tokens if token < len(is_end)]] = True
     live, tokens, taken = np.arange(len(rows)), np.array([draft.next_input for draft in drafts]), 0
     while len(live) > (0.75 * len(rows) if others_wait else 0):
+        interlude()
         logits = head(cache.decode(torch.from_numpy(tokens), pages, table[live] + (0, 0, 0, taken)))
         distributions, numbers = (
             [drafts[at].distribution for at in live.tolist()],

@@ -136,6 +136,7 @@ def rollout_metrics(groups: Sequence[Group]) -> Metrics:
         "signal_share": _mean(group.has_signal for group in groups),
         "length": _mean(len(one.tokens) for one in rollouts),
         "cut_off_share": _mean(one.stop in RAN_OUT for one in rollouts),
+        "loop_share": _mean(one.stop == "loop" for one in rollouts),
         "ungraded_share": _mean(one.reward is None for one in rollouts),
         "fault_share": _mean(one.fault is not None for one in rollouts),
     }
