@@ -1,6 +1,7 @@
 """One pass of the sampler over some groups, which may stop their rollouts midway and later go on with them."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -41,6 +42,7 @@ class Flight:
         self._sampler, self._groups, self._is_launched = sampler, groups, False
         self._written = [dict(enumerate(group.completions)) for group in groups]
         asked = [(at, one) for at, group in enumerate(groups) for one in group.requests(most or sys.maxsize)]
+        self._requests_left = Counter(at for at, _ in asked)
         tickets = sampler.submit([one for _, one in asked], distribution)
         self._waiting = {ticket: (at, one.first) for ticket, (at, one) in zip(tickets, asked, strict=True)}
 
@@ -50,7 +52,7 @@ class Flight:
         self._is_launched = True
 
     def land(self, arrive: Callable[[int, Underway], None] | None = None) -> list[Underway]:
-        """`arrive` gets each group that finishes, with its index, while the others are still in flight."""
+        """`arrive` gets each group and its index once this pass is done with it, while the others are still in flight."""
         while self._waiting:
             self._poll(arrive=arrive)
         return list(map(self._so_far, range(len(self._groups))))
@@ -63,8 +65,9 @@ class Flight:
             for ticket, completions in self._sampler.poll(max_steps, self._is_launched).items():
                 at, first = self._waiting.pop(ticket)
                 self._written[at].update(enumerate(completions, first))
-                if arrive and (group := self._so_far(at)).is_finished:
-                    arrive(at, group)
+                self._requests_left[at] -= 1
+                if arrive and not self._requests_left[at]:
+                    arrive(at, self._so_far(at))
         except BaseException:
             self._sampler.cancel()
             raise

@@ -51,7 +51,7 @@ class Backlog:
             self._add(plan(step), sampling)
         while self._stage != "sampled" or self._must_go_on(step):
             self._flight = self._fly(step, sampling)
-            self.land(lambda _, one: early(self._runner.group(one, sampling)))
+            self.land(lambda _, one: early(self._runner.group(one, sampling)) if one.is_finished else None)
         finished = [one for one in self._groups if one.is_finished]
         self._groups, self._stage = [one for one in self._groups if not one.is_finished], "open"
         self._lengths = [*self._lengths, *(len(own.tokens) for one in finished for own in one.completions)][-_RECENT:]
