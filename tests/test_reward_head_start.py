@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 
+import aiohttp
 import pytest
 import torch
 from endpoint_server import Endpoint, gold, solve
@@ -108,6 +109,34 @@ def test_which_coroutines_start_early(setup, body, starts_early):
 def test_an_early_coroutine_that_blocks_is_ended(hang):
     reward = as_async(lambda response, gold: 1 if response == "1" else HANGS[hang]())
     assert judged(named(reward, timeout_seconds=0.2), batch("1x", "1"), [0])[0] == [1, "timeout", 1]
+
+
+@pytest.mark.parametrize("in_notebook", [False, True])
+def test_one_client_serves_early_calls_and_late_ones(in_notebook):
+    clients, answered = [], []
+
+    async def reward(response, gold):
+        clients.append(clients[0] if clients else aiohttp.ClientSession())
+        async with clients[0].post(server.url, json=f"What is {response}") as answer:
+            answered.append(await answer.text())
+        if len(answered) == 3:
+            await clients[0].close()
+        return answer.status
+
+    def step():
+        judge, attempts = named(reward, timeout_seconds=20), batch("12", "3")
+        with judge.expecting():
+            judge.begin(attempts[:2])
+            judge.attend()
+            while len(answered) < 2 and judge._head_start.overlap.unfinished:
+                judge.attend()
+            return len(answered), [one.reward for one in judge(attempts)]
+
+    async def cell():
+        return step()
+
+    with Endpoint() as server:
+        assert (asyncio.run(cell()) if in_notebook else step()) == (2, [200] * 3)
 
 
 def test_no_limit_counts_the_time_in_which_the_sampler_kept_the_thread(monkeypatch):

@@ -52,7 +52,7 @@ class Flight:
         self._is_launched = True
 
     def land(self, arrive: Callable[[int, Underway], None] | None = None) -> list[Underway]:
-        """`arrive` gets each group and its index once this pass is done with it, while the others are still in flight."""
+        """`arrive` gets each group and its index once this pass is done with it, while others are in flight."""
         while self._waiting:
             self._poll(arrive=arrive)
         return list(map(self._so_far, range(len(self._groups))))
