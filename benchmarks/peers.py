@@ -24,7 +24,12 @@ TRL_OPTIONS = {
 }
 # One long rollout at a time needs no padding, and a static cache would be attended to up to the limit.
 TRL_FOR_LONG = {"per_device_train_batch_size": 1, "cache_implementation": None}
-VLLM_OPTIONS = {"enforce_eager": False, "dtype": "bfloat16" if HAS_BF16 else "float32", "max_model_len": 1280}
+VLLM_OPTIONS = {
+    "enforce_eager": False,
+    "dtype": "bfloat16" if HAS_BF16 else "float32",
+    "max_model_len": 1280,
+    "block_size": 32,  # With its usual 128, rollouts would share nothing of their prompt.
+}
 TCMALLOC = find_library("tcmalloc_minimal") or sys.exit(
     "the peers are faster with tcmalloc: install libtcmalloc-minimal4"
 )
@@ -53,7 +58,7 @@ def compare_sampling(options: argparse.Namespace) -> None:
         "8 x 16 x 128": [[128 // shrink] * 16] * 8,
         "2 x 16, uneven, up to 1,024": uneven_budgets(2, 16, 200 // shrink, 1024 // shrink),
     }
-    job = sampling_job(SMALL_MODEL, [[[2] * 16] * 8, *list(kinds.values()) * options.repeats])
+    job = sampling_job(SMALL_MODEL, [[[2] * 16] * 2, *list(kinds.values()) * options.repeats])
     environment = {"LD_PRELOAD": ":".join(map(str, [TCMALLOC, *VLLM_HOME.glob("lib/libiomp5.so")]))}
     theirs = run_worker(
         "vllm_sampling", job | {"vllm": VLLM_OPTIONS | options.vllm}, VLLM_HOME / "bin/python", environment

@@ -71,13 +71,14 @@ def time_shape(name: str) -> None:
 
 
 def time_far_limit(tiny: bool = False) -> None:
-    """One token in twelve ends an answer. The two limits take turns, in the same cache."""
-    prompts = 1 if tiny else 8
-    job = sampling_job(SMALL_MODEL, [[[limit] * 16] * prompts for limit in (2, 50, 1500)])
-    job["rounds"] += job["rounds"][1:] * (not tiny)
+    """One token in twelve ends an answer. The two limits take turns, with the same prompts, seeds and cache."""
+    job = sampling_job(SMALL_MODEL, [[[1] * 16] * (1 if tiny else 8)])
+    limits = [2, *(96, 1500) * (1 if tiny else 2)]
+    job["rounds"] = [[(prompt, samples, limit) for prompt, samples, _ in job["rounds"][0]] for limit in limits]
     result = run_worker("selfcast_sampling", job | {"ends": list(range(0, 49_152, 12)), "cache_tokens": 16_384})
     tight, far = (token_rate(select(result, slice(first, None, 2))) for first in (0, 1))
-    print(f"Short answers under a limit of 1,500 take {tight / far:.2f} times as long per token as under 50")
+    print(f"Short answers under a limit of 1,500 take {tight / far:.2f} times as long per token as under 96")
+    print(f"  tokens in each round: {result['tokens']}")
 
 
 def time_uneven(tiny: bool = False) -> None:

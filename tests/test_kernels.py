@@ -2,11 +2,10 @@
 
 import math
 import random
-from contextlib import contextmanager
 
 import pytest
 import torch
-from tiny import CPU, random_tokens
+from tiny import CPU, random_tokens, threads
 from torch.nn.functional import linear, rms_norm, silu
 
 from selfcast.kernels import pointwise
@@ -23,15 +22,6 @@ from selfcast.models.prefix_tree import PrefixTree
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-@contextmanager
-def threads(count):
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(1)
 
 
 def test_exp_is_accurate_and_keeps_what_is_not_finite():

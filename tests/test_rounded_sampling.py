@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 from families import make_family
-from tiny import EOS, complete, load_plain, load_policy, make_model, plain_logprobs, random_tokens
+from tiny import EOS, complete, load_plain, load_policy, make_model, plain_logprobs, random_tokens, threads
 
 import selfcast
 from selfcast.config.schema import LoraConfig
@@ -34,6 +34,13 @@ def test_rollouts_are_the_same_to_the_last_bit_in_any_batch_and_when_read_again(
         finished |= sampler.poll(max_steps=23)
         sampler.release()
     assert [finished[ticket] for ticket in tickets] == alone
+
+
+def test_rollouts_do_not_depend_on_the_number_of_threads(llama):
+    sampler, asked = EmbeddedSampler(load_policy(llama), {EOS}), [Request(range(3, 60), 20, 3, (0,))]
+    with threads(2):
+        on_two = complete(sampler, asked, ROUNDED)
+    assert complete(sampler, asked, ROUNDED) == on_two
 
 
 @pytest.mark.parametrize("lora", [None, LoraConfig(rank=2)])

@@ -1,6 +1,7 @@
 """Tiny randomly initialised models, and plain transformers code to compare ours with."""
 
 import json
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -94,6 +95,15 @@ def rewarded(*rewards, group=0):
     return Group(
         Plan(group, None, len(rewards)), [Trajectory(group, [5], [6], "", "end", reward=one) for one in rewards]
     )
+
+
+@contextmanager
+def threads(count):
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(1)
 
 
 def random_tokens(rng, count):

@@ -37,7 +37,7 @@ def _plugged_attention(
     if mask is not None:
         raise UnsupportedLayerError("its attention has a mask of its own")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    scoring = Scoring(scale, options.get("sliding_window"), options.get("s_aux"))
+    scoring = Scoring(float(scale), options.get("sliding_window") or None, options.get("s_aux"))
     query, key, value = (part.transpose(1, 2).squeeze(0) for part in (query, key, value))
     return attend(module.layer_idx, query, key, value, scoring).unsqueeze(0), None
 

@@ -32,7 +32,7 @@ def is_llama_like(model: PreTrainedModel) -> bool:
 def scoring_of(attention: Any) -> Scoring:
     """For the attention of a model that `is_llama_like`."""
     owner = attention.config if attention.config.model_type == "mistral" else attention
-    return Scoring(attention.scaling, getattr(owner, "sliding_window", None))
+    return Scoring(attention.scaling, getattr(owner, "sliding_window", None) or None)
 
 
 def kernel_forwards(model: PreTrainedModel) -> dict[nn.Module, Callable[..., Any]]:

@@ -11,7 +11,7 @@ from torch.nn.functional import rms_norm
 class RMSNorm(nn.Module):
     def __init__(self, weight: nn.Parameter, epsilon: float) -> None:
         super().__init__()
-        self.weight, self.epsilon = weight, epsilon
+        self.weight, self.epsilon = weight, float(epsilon)
 
     def forward(self, states: Tensor) -> Tensor:
         return _scaled(states, self.weight, self.epsilon)
