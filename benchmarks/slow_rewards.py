@@ -17,6 +17,7 @@ from unittest.mock import patch
 import selfcast
 from benchmarks.random_models import make_random_model, random_words
 from benchmarks.workloads import Workload
+from selfcast import progress
 from selfcast.rewards.judge import Judge, RewardFunction
 
 
@@ -33,13 +34,14 @@ def waiting_rewards(seconds: float) -> dict[str, RewardFunction]:
 
 
 def step(workload: Workload, name: str, reward: RewardFunction) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
+    """Its metrics, and how long it `waited` for rewards after sampling."""
+    with tempfile.TemporaryDirectory() as folder, progress.watching("", lambda _: None) as watch:
         config = workload.job(Path(folder))["config"] | {"reward": {"threaded": [name]}}
-        return dict(selfcast.train(config, reward).metrics[-1])
+        return dict(selfcast.train(config, reward).metrics[-1], waited=watch.took["rewarding"])
 
 
 def main(is_rehearsal: bool) -> None:
-    mean_length, problems, seconds = (8, 6, 0.05) if is_rehearsal else (128, 32, 0.5)
+    mean_length, problems, seconds = (8, 6, 0.05) if is_rehearsal else (128, 16, 1.0)
     with tempfile.TemporaryDirectory() as folder:
         model = make_random_model("tiny", Path(folder), mean_length)
         workload = Workload(model, problems, 4, 8 * mean_length, steps=1, prompt=random_words(45))
@@ -48,14 +50,15 @@ def main(is_rehearsal: bool) -> None:
         floor = step(workload, "plain", at_once)
         print(f"{problems} problems x 4 rollouts, {floor['generated_tokens']:,} tokens, {seconds} s a call")
         print(f"With a reward that does not wait, the step takes {floor['seconds']:.1f} s.\n")
-        print("| Reward | Judged after sampling, s | Overlapping, s | Times as fast |\n| --- | --- | --- | --- |")
+        print("| Reward | Step, s: after | overlapping | Wait for rewards, s: after | overlapping |")
+        print("| --- | --- | --- | --- | --- |")
         for name, reward in waiting_rewards(seconds).items():
             with patch.object(Judge, "begin"):
                 after = step(workload, name, reward)
             during = step(workload, name, reward)
             assert all(after[key] == during[key] for key in ("reward", "grad_norm")), "the two steps differ"
-            ratio = after["seconds"] / during["seconds"]
-            print(f"| {name} | {after['seconds']:.1f} | {during['seconds']:.1f} | {ratio:.2f} |", flush=True)
+            figures = (f"{one[key]:.1f}" for key in ("seconds", "waited") for one in (after, during))
+            print(f"| {name} | {' | '.join(figures)} |", flush=True)
 
 
 if __name__ == "__main__":
