@@ -17,7 +17,7 @@ from selfcast.models.hardware import has_native_bf16, pick_device
 HAS_BF16 = has_native_bf16(pick_device("auto"))
 # Each peer's fastest settings among those tried; docs/performance.md lists them.
 TRL_OPTIONS = {
-    "per_device_train_batch_size": 8,
+    "per_device_train_batch_size": 8 if HAS_BF16 else 2,
     "gradient_checkpointing": False,
     "cache_implementation": "static",
     "bf16": HAS_BF16,
@@ -74,7 +74,7 @@ COMPARISONS = {
     "real": lambda options: compare_steps("GRPO step, real rewards", Workload(reward="real"), {}, options),
     "varied": lambda options: compare_steps("GRPO step, every group has signal", Workload(), {}, options),
     "uneven": lambda options: compare_steps(
-        "GRPO step, uneven, up to 1,024 tokens", replace(STORIES, problems=1), TRL_FOR_LONG, options
+        "GRPO step, uneven, up to 1,024 tokens", replace(STORIES, problems=1, samples=12), TRL_FOR_LONG, options
     ),
     "sampling": compare_sampling,
 }

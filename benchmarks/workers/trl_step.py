@@ -18,6 +18,13 @@ def work(job: dict[str, Any]) -> dict[str, Any]:
     seconds: list[float] = []
 
     class Clock(TrainerCallback):
+        def on_train_begin(self, *_: Any, model: Any, optimizer: Any, **__: Any) -> None:
+            if config["steps"] == 1:  # A first step lacks AdamW's moments, which every later one has in memory.
+                for parameter in model.parameters():
+                    parameter.grad = torch.zeros_like(parameter)
+                optimizer.step()
+                optimizer.zero_grad()
+
         def on_step_begin(self, *_: Any, **__: Any) -> None:
             self.started = time.perf_counter()
 
