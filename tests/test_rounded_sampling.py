@@ -45,7 +45,9 @@ def test_rollouts_do_not_depend_on_the_number_of_threads(llama):
 
 @pytest.mark.parametrize("lora", [None, LoraConfig(rank=2)])
 def test_rounded_logprobs_are_near_the_exact_ones(tmp_path, lora):
-    policy = load_policy(folder := make_model(tmp_path, "qwen2"), lora=lora)
+    folder = make_model(tmp_path, "qwen2", hidden_size=70, num_attention_heads=7, num_key_value_heads=1)
+    policy = load_policy(folder, lora=lora)
+    torch.manual_seed(0)
     for master in policy.masters.values():
         master.add_(0.05 * torch.randn_like(master))
     plain = load_plain(folder)
