@@ -67,6 +67,7 @@ class Adapted:
         self._takes_any = inspect.Parameter.VAR_KEYWORD in kinds
         self.batched = (
             "completions" in names
+            or "environments" in names
             or names[:1] == ["completion_ids"]
             or names[:2] == ["prompts", "completion_ids"]
             or kinds == [inspect.Parameter.VAR_KEYWORD]
