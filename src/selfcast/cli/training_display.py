@@ -93,6 +93,8 @@ def _summary(result: TrainResult, config: Config) -> Iterator[tuple[str, str]]:
         chosen = sum(line["trusted"] for line in steps)
         caveat = ", so training rewards reflect its choice as well as learning" if chosen else ""
         yield "Instant forecast", f"chose the problems of {chosen} of {len(steps)} steps{caveat}"
+    if "tool_calls" in steps[-1]:
+        yield "Tool calls", f"{steps[-1]['tool_calls']:,}, of which {steps[-1]['tool_errors']:,} ended in an error"
     yield "Cost", f"{clock(steps[-1]['seconds'])} of training, {steps[-1]['generated_tokens']:,} tokens generated"
     yield "Model", str(result.model)
     if (best := best_step(result.metrics, config)) and best != steps[-1]["step"] and config.checkpoint.best:
