@@ -61,6 +61,7 @@ lab: install
 bench: install .venv-vllm/installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[bench]"
 	$(BIN)/python -m benchmarks.peers
+	$(BIN)/python -m benchmarks.tools
 	$(BIN)/python -m benchmarks.shapes
 	$(BIN)/python -m benchmarks.scaling
 

@@ -1,6 +1,7 @@
 """`python -m lab.tool_use`: learn to use a tool and to play a game, by GRPO and by the default method. It resumes."""
 
 import argparse
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,13 @@ def tuned_rate(task: str, method: str) -> float:
     return _RATES[means.argmax()]
 
 
+def best_without_tool() -> float:
+    """GRPO's best accuracy on `directory` when a rollout has a single turn, so that no call is answered."""
+    run = run_of("directory", BASELINE, _RATES[1], seed=0)
+    [curve] = curves([replace(run, settings=run.settings | {"tools.max_turns": 1})])
+    return max(line["eval_reward"] for line in curve)
+
+
 def table(title: str, comparison: Comparison) -> str:
     """A method's cost is where its mean curve first lies `GAIN` above the baseline's start."""
     budget = comparison[BASELINE][0].tokens
@@ -78,3 +86,4 @@ if __name__ == "__main__":
     for task in TOOL_TASKS:
         rates = {method: tuned_rate(task, method) for method in (BASELINE, OURS)}
         print(table(task, {name: [run_of(task, name, lr, seed) for seed in seeds] for name, lr in rates.items()}))
+    print(f"Without its tool, directory reaches {best_without_tool():.1%}.")

@@ -25,7 +25,7 @@ class Game:
     def get_reward(self):
         return self.total % 2
 
-def total(completions, environments, **_):
+def total(environments, **_):
     return [environment.total for environment in environments]
 """
 
@@ -40,7 +40,9 @@ def test_a_model_trained_in_an_environment_is_evaluated_in_it(caller, command, t
     run, small = tmp_path / "run", ["--max-new-tokens", 120, "--set", "compute.device=cpu"]
     game = ["--environment", f"{file}:Game"]
     train = ["train", "--model", caller, "--out", run, "--steps", 1, "--method", "grpo", "--samples", 2, *small, *game]
-    assert command(*train, "--tool", "calculator", "--set", "eval.every=0", "--set", "tools.max_turns=2")[0] == 0
+    status, printed = command(*train, "--tool", "calculator", "--set", "eval.every=0", "--set", "tools.max_turns=2")
+    last = read_jsonl(run / "metrics.jsonl")[-1]
+    assert status == 0 and f"{last['tool_calls']}, of which {last['tool_errors']} ended in an error" in printed
     assert str(tmp_path).encode() not in (run / "final/forecaster.head").read_bytes()
 
     evaluate = ["eval", run, "--data", "seeds", "--limit", 8, "--temperature", 1, "--out", tmp_path / "e", *small]
