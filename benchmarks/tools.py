@@ -16,15 +16,17 @@ from benchmarks.peers import TCMALLOC, TRL_OPTIONS
 from benchmarks.scripted_model import MOST_WORDS, write_scripted_model
 from benchmarks.workloads import Workload, step_by_step
 
+_RATE = 1e-9  # An update costs the same at any learning rate, and a usual one would undo the model's wiring.
 _RESULT_TOKENS = 32  # A result with the template's text around it has fewer.
 _LIMIT = (CALLS + 1) * (MOST_WORDS + 2) + CALLS * _RESULT_TOKENS
 
 
 def compare(environment: str, model: str, options: argparse.Namespace) -> None:
-    settings = {"tools": {"environment": f"benchmarks.environments:{environment}"}}
+    settings = {"lr": _RATE, "tools": {"environment": f"benchmarks.environments:{environment}"}}
     workload = Workload(model, options.problems, options.samples, _LIMIT, steps=options.steps + 1, settings=settings)
+    trl = TRL_OPTIONS | {"learning_rate": _RATE} | options.trl
     with tempfile.TemporaryDirectory() as folder:
-        job = workload.job(Path(folder)) | {"unsaved": True, "trl": TRL_OPTIONS | options.trl}
+        job = workload.job(Path(folder)) | {"unsaved": True, "trl": trl}
         ours = run_worker("selfcast_step", job)
         theirs = run_worker("trl_step", job, environment={"LD_PRELOAD": TCMALLOC})
     for result in (ours, theirs):

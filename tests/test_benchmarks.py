@@ -30,7 +30,7 @@ def test_the_step_worker_counts_each_timed_token(llama, tmp_path):
 def test_the_scripted_model_calls_its_tool_twice_also_after_an_update(tmp_path):
     template = "{% for one in messages %}{{ one.content }}<|im_end|>{% endfor %}<|im_start|>"
     model = write_scripted_model(tmp_path / "model", 1, template, ["<tool_response>\nNot there yet."])
-    settings = {"tools": {"environment": "benchmarks.environments:Async"}}
+    settings = {"lr": 1e-9, "tools": {"environment": "benchmarks.environments:Async"}}
     job = Workload(model, problems=1, samples=2, max_new_tokens=256, settings=settings).job(tmp_path)
     result = selfcast_step.work(job | {"unsaved": True})
     assert (result["tool_calls"], result["tool_errors"], result["signal_share"]) == ([4, 4], [0, 0], [1, 1])
