@@ -1,7 +1,7 @@
 """What the lab compares: for each setting, the runs of each method."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from lab.tasks import TASKS, maze_distance
 
 TOKENS = 480_000  # It is the default budget of a run: about 150 steps.
 TUNED = Path(__file__).with_name("tuned.json")
-_EVALUATE_EVERY = 1280  # It is in rollouts.
+_EVALUATE_EVERY = 1600  # It is in rollouts.
 
 BASELINE, OURS = "GRPO, groups of 8", "selfcast"
 METHODS: dict[str, dict[str, Any]] = {
@@ -65,12 +65,22 @@ def lab_run(task: str, method: str, knobs: Knobs, seed: int, tokens: int, change
 def tuned(task: str, method: str) -> Knobs:
     """A task that nothing was tuned on takes the settings of `chains`."""
     found = json.loads(TUNED.read_text())
-    return Knobs(**found.get(task, found["chains"])[method])
+    return Knobs(**found.get(task, found["chains"])[method]["knobs"])
+
+
+def rivals(task: str) -> list[str]:
+    """Of GRPO's other group sizes, only the one that did best in tuning is compared."""
+    found = json.loads(TUNED.read_text())
+    baseline, ours, singles, *sizes = METHODS
+    return [baseline, ours, singles, max(sizes, key=lambda name: found.get(task, found["chains"])[name]["score"])]
 
 
 def compare(task: str, methods: list[str], seeds: int, tokens: int, **changes: Any) -> Comparison:
     return {
-        name: [lab_run(task, name, tuned(task, name), seed, tokens, changes) for seed in range(seeds)]
+        name: [
+            replace(lab_run(task, name, tuned(task, name), seed, tokens, changes), pass_at_8=not changes)
+            for seed in range(seeds)
+        ]
         for name in methods
     }
 

@@ -8,7 +8,6 @@ import tempfile
 import time
 from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from multiprocessing import get_context
@@ -20,6 +19,7 @@ from selfcast.config.loading import nested
 from selfcast.runs.atomic import write_text
 
 HOME = Path("runs/lab")
+_PASS_AT_PROBLEMS = 128
 Curve = list[dict[str, float]]  # The lines of metrics that have an evaluation.
 
 
@@ -28,10 +28,12 @@ class Run:
     task: str  # It is only a label.
     settings: dict[str, Any]  # They are as for `--set`.
     tokens: int  # It ends at the first evaluation with about so many generated tokens.
+    pass_at_8: bool = False  # Its last line of metrics then also has this figure.
 
     @property
     def path(self) -> Path:
-        digest = hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).hexdigest()
+        key = {"task": self.task, "settings": self.settings, "tokens": self.tokens}
+        digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
         return HOME / "curves" / f"{self.task}-{digest[:12]}.json"
 
 
@@ -41,10 +43,6 @@ class Singles(selfcast.Selector):
     def plan(self, step: int) -> list[selfcast.Plan]:
         plans = self.problems.draw(self.config.problems_per_step * self.config.samples)
         return [replace(plan, rollouts=1) for plan in plans]
-
-
-class _SpentError(Exception):
-    pass
 
 
 def curves(runs: Iterable[Run]) -> list[Curve]:
@@ -64,7 +62,7 @@ def workers() -> ProcessPoolExecutor:
 def _train(run: Run) -> None:
     curve, cpu_seconds, last = Curve(), 0.0, (0.0, time.perf_counter(), time.process_time())
 
-    def on_step(metrics: dict[str, float]) -> None:
+    def on_step(metrics: dict[str, float]) -> bool:
         # The step's seconds count only for the share of them in which this process had its core.
         nonlocal cpu_seconds, last
         now = metrics["seconds"], time.perf_counter(), time.process_time()
@@ -72,12 +70,16 @@ def _train(run: Run) -> None:
         cpu_seconds, last = cpu_seconds + stepping * cpu / wall, now
         if "eval_reward" in metrics:
             curve.append(metrics | {"cpu_seconds": cpu_seconds})
-            if metrics["generated_tokens"] >= 0.97 * run.tokens:
-                raise _SpentError
+        return "eval_reward" in metrics and metrics["generated_tokens"] >= 0.97 * run.tokens
 
     fixed = {"steps": 100_000, "checkpoint.every": 0, "records.rollouts_share": 0.0, "compute.device": "cpu"}
-    with tempfile.TemporaryDirectory() as out, suppress(_SpentError):
-        selfcast.train(nested(fixed | {"out": out} | run.settings), on_step=on_step)
+    with tempfile.TemporaryDirectory() as out:
+        config = nested(fixed | {"out": f"{out}/run"} | run.settings)
+        model = selfcast.train(config, on_step=on_step).model
+        if run.pass_at_8:
+            asked = {"samples": 8, "limit": _PASS_AT_PROBLEMS, "temperature": 1.0, "reward": config["reward"]}
+            [scores] = selfcast.evaluate(model, config["eval"]["data"], f"{out}/eval", **asked)["datasets"].values()
+            curve[-1]["pass@8"] = scores["pass@8"]["value"]
     print(
         f"{run.task}, {run.settings['method']}, seed {run.settings['seed']}: {curve[-1]['eval_reward']:.2f}", flush=True
     )

@@ -33,8 +33,8 @@ def table(title: str, comparison: Comparison) -> str:
     target = on_grid(found[BASELINE], "eval_reward", budget)[:, -1].mean()
     whole = on_grid(found[BASELINE], "cpu_seconds", budget)[:, -1].mean()
     rows = [
-        f"| {title} | Seeds | Start | End | Tokens, thousands | Times fewer | Seconds | Times as fast |",
-        "| --- " * 8 + "|",
+        f"| {title} | Seeds | Start | End | pass@8 | Tokens, thousands | Times fewer | Seconds | Times as fast |",
+        "| --- " * 9 + "|",
     ]
     for name, runs in found.items():
         scores, seconds = (on_grid(runs, figure, budget) for figure in ("eval_reward", "cpu_seconds"))
@@ -47,7 +47,8 @@ def table(title: str, comparison: Comparison) -> str:
             cost = f"{share * budget / 1000:.0f} | {1 / share:.1f} | {time:.0f} | {whole / time:.1f}"
         start, end, margin = 100 * scores[:, 0].mean(), 100 * scores[:, -1].mean(), 100 * margins_of(scores)[-1]
         interval = "" if np.isnan(margin) else f" ± {margin:.1f}"
-        rows.append(f"| {name} | {len(runs)} | {start:.1f} | {end:.1f}{interval} | {cost} |")
+        solved = f"{100 * np.mean([run[-1]['pass@8'] for run in runs]):.1f}" if "pass@8" in runs[0][-1] else ""
+        rows.append(f"| {name} | {len(runs)} | {start:.1f} | {end:.1f}{interval} | {solved} | {cost} |")
     return "\n".join(rows) + "\n"
 
 

@@ -36,5 +36,6 @@ if __name__ == "__main__":
     workers()  # The threads below must share one pool.
     for task in sys.argv[1:]:
         with ThreadPoolExecutor(len(METHODS)) as threads:
-            found = dict(zip(METHODS, map(asdict, threads.map(partial(tune, task), METHODS)), strict=True))
+            best = dict(zip(METHODS, threads.map(partial(tune, task), METHODS), strict=True))
+        found = {name: {"knobs": asdict(one), "score": round(score(task, name, one), 3)} for name, one in best.items()}
         TUNED.write_text(json.dumps(json.loads(TUNED.read_text()) | {task: found}, indent=2) + "\n")

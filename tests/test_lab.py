@@ -1,13 +1,16 @@
 """The lab's tasks and figures. Its runs take too long for a test."""
 
 import json
+from dataclasses import astuple
+from math import log
 from random import Random
 from statistics import fmean
 
 import pytest
+from tiny import write_jsonl
 
-from lab import running
-from lab.comparisons import BASELINE, OURS
+from lab import running, tuning
+from lab.comparisons import BASELINE, OURS, Knobs
 from lab.running import Run, curves
 from lab.summary import table
 from lab.tasks import TASKS, steps_right, walk_arrives
@@ -55,18 +58,40 @@ def made_up_rows(ends, seeds):
 def test_a_methods_cost_is_where_it_reaches_the_baselines_end(tmp_path, monkeypatch):
     monkeypatch.setattr(running, "HOME", tmp_path)
     rows = made_up_rows({BASELINE: 0.25, OURS: 1.0, "slow": 0.125}, seeds=2)
-    assert rows[3].endswith("| 100.0 ± 0.0 | 24 | 4.0 | 10 | 4.0 |") and "not reached" in rows[4]
+    assert rows[3].endswith("| 100.0 ± 0.0 |  | 24 | 4.0 | 10 | 4.0 |") and "not reached" in rows[4]
 
 
 def test_one_seed_gives_no_interval_and_a_flat_baseline_no_saving(tmp_path, monkeypatch):
     monkeypatch.setattr(running, "HOME", tmp_path)
-    assert made_up_rows({BASELINE: 0.0, OURS: 0.5}, seeds=1)[3].endswith("| 50.0 | GRPO gained nothing | | | |")
+    assert made_up_rows({BASELINE: 0.0, OURS: 0.5}, seeds=1)[3].endswith("| 50.0 |  | GRPO gained nothing | | | |")
+
+
+def always_right(response, gold):
+    return True
 
 
 def test_a_run_ends_at_its_budget(settings, tmp_path, monkeypatch):
     monkeypatch.setattr(running, "HOME", tmp_path)
     own = {name: settings[name] for name in ("model", "data", "method", "max_new_tokens", "problems_per_step")}
-    run = Run("tiny", own | {"seed": 0, "eval.every": 1}, tokens=250)
+    held_out = write_jsonl(tmp_path / "test.jsonl", [{"problem": "Name a colour.", "answer": "red"}])
+    rewarded = {"eval.data": held_out, "reward.function": "test_lab:always_right"}
+    run = Run("tiny", own | {"seed": 0, "eval.every": 1} | rewarded, tokens=250, pass_at_8=True)
     running._train(run)
     [curve] = curves([run])
     assert curve[-2]["generated_tokens"] < 250 <= curve[-1]["generated_tokens"] and curve[-1]["cpu_seconds"] > 0
+    assert curve[-1]["pass@8"] == 1
+
+
+@pytest.mark.parametrize("best", [Knobs(), Knobs(12e-4, 16, 10), Knobs(1.5e-4, 128), Knobs(6e-4, 32)])
+def test_tuning_takes_six_trials_wherever_the_best_lies(monkeypatch, best):
+    tried = set()
+
+    def score(task, method, knobs):
+        tried.add(knobs)
+        return -sum(
+            abs(log((ours + 1e-9) / (theirs + 1e-9)))
+            for ours, theirs in zip(astuple(knobs), astuple(best), strict=True)
+        )
+
+    monkeypatch.setattr(tuning, "score", score)
+    assert tuning.tune("chains", OURS) == best and len(tried) == 6
