@@ -120,7 +120,7 @@ def test_last_number(response, answer):
 
 
 def test_plain_numbers_need_no_thread_and_no_worker(monkeypatch):
-    monkeypatch.delattr(graders, "ThreadPoolExecutor")
+    monkeypatch.setattr(graders.ThreadPoolExecutor, "submit", None)
     pairs = [("2/3", "0.6666666667"), ("43", "43.0"), ("007", "7"), ("1/0", "7"), ("9" * 9000, "7"), (".67", "2/3")]
     verdicts = grade_all((response, gold, Rubric("last-number")) for response, gold in pairs)
     assert [verdict.correct for verdict in verdicts] == [True] * 3 + [False] * 3

@@ -1,6 +1,7 @@
 """One forward and backward pass: the log-probabilities of some examples' tokens, and the gradient of a loss on them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,7 @@ from selfcast.learning.token_logprobs import token_logprobs
 from selfcast.models.compiling import FEWEST_TRAINED_TOKENS
 from selfcast.models.distribution import Allowed, Distribution
 from selfcast.models.hardware import device_memory, working_memory
+from selfcast.models.kernel_layers import recomputing_pointwise
 from selfcast.models.patching import replaced_forwards
 from selfcast.models.policy import Policy
 from selfcast.models.prefix_tree import Indices, PrefixTree
@@ -70,7 +72,9 @@ class MicroBatch:
         result, chunks = torch.empty(len(self._target_rows), device=self._device), list(self._chunks())
         fused = self._policy.compiled and len(self._nodes) >= FEWEST_TRAINED_TOKENS
         with torch.set_grad_enabled(objective is not None), recomputation(model, self._policy, self._too_long):
-            features, head = self._features(model)
+            # Around the loss too, this would keep PyTorch from noticing that it overwrites what its gradient needs.
+            with recomputing_pointwise() if self._policy.cpu_kernels else nullcontext():
+                features, head = self._features(model)
 
             def forward(chunk: _Chunk, inputs: Tensor) -> Tensor:
                 chosen = token_logprobs(head(inputs), distribution, chunk.allowed, *chunk.choices, fused)

@@ -1,7 +1,7 @@
 """Activations that are computed again in the backward pass rather than kept."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from selfcast.models.feed_forward import activation, gate_and_up, gated_blocks
-from selfcast.models.kernel_layers import kernel_forwards, recomputing_pointwise
+from selfcast.models.kernel_layers import kernel_forwards
 from selfcast.models.loading import decoder_layers
 from selfcast.models.patching import replaced_forwards
 from selfcast.models.policy import Policy
@@ -26,7 +26,7 @@ def recomputation(model: PreTrainedModel, policy: Policy, whole_layers: bool) ->
         forwards |= {layer: partial(_recomputed, layer.forward) for layer in decoder_layers(model)}
     elif policy.tuned and not policy.compiled:  # The compiler decides by itself what to keep of a feed-forward block.
         forwards = {block: partial(_lean_feed_forward, block) for block in gated_blocks(model)} | forwards
-    with replaced_forwards(forwards), recomputing_pointwise() if policy.cpu_kernels else nullcontext():
+    with replaced_forwards(forwards):
         yield
 
 
