@@ -15,19 +15,19 @@ _QWEN3 = {
     "head_dim": 128,
     "vocab_size": 151_936,
 }
+_SMOL = {
+    "model_type": "llama",
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+}
 SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-0.6b": _QWEN3 | {"hidden_size": 1024, "intermediate_size": 3072},
     "qwen3-1.7b": _QWEN3 | {"hidden_size": 2048, "intermediate_size": 6144},
     "tiny": _QWEN3 | {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 24_000},
-    "135m-large-vocabulary": {
-        "model_type": "llama",
-        "num_hidden_layers": 30,
-        "num_attention_heads": 9,
-        "num_key_value_heads": 3,
-        "hidden_size": 576,
-        "intermediate_size": 1536,
-        "vocab_size": 150_000,
-    },
+    "135m-large-vocabulary": _SMOL | {"num_hidden_layers": 30, "vocab_size": 150_000},
+    "135m-three-layers": _SMOL | {"num_hidden_layers": 3, "vocab_size": 24_000},
 }
 
 

@@ -27,12 +27,10 @@ def _long_prompt(question: str) -> str:
     return f"{notes}\n{question} Reason step by step."
 
 
-def _large_vocabulary(folder: Path) -> Workload:
+def _random(shape: str, folder: Path, mean_length: int) -> Workload:
     from benchmarks.random_models import make_random_model, random_words
 
-    return replace(
-        BASE, model=make_random_model("135m-large-vocabulary", folder / "model", 512), prompt=random_words(45)
-    )
+    return replace(BASE, model=make_random_model(shape, folder / "model", mean_length), prompt=random_words(45))
 
 
 SHAPES: dict[str, Callable[[Path], Workload]] = {
@@ -42,7 +40,15 @@ SHAPES: dict[str, Callable[[Path], Workload]] = {
     "long-responses": lambda _: STORIES,
     "groups-of-4": lambda _: replace(BASE, problems=16, samples=4),
     "groups-of-64": lambda _: replace(BASE, problems=1, samples=64),
-    "large-vocabulary": _large_vocabulary,
+    "large-vocabulary": lambda folder: _random("135m-large-vocabulary", folder, 512),
+    "4000-tokens": lambda folder: replace(
+        _random("135m-three-layers", folder, 8000), problems=1, samples=2, max_new_tokens=4000
+    ),
+    "lone-rollouts": lambda _: replace(
+        BASE, samples=8, settings={"selector": "lab.running:Singles", "loss": {"advantage": "batch-mean"}}, spare=8
+    ),
+    "half": lambda _: replace(BASE, problems=2),
+    "lora": lambda _: replace(BASE, problems=2, settings={"lora": {"rank": 16}}),
     "ten-times": lambda _: replace(BASE, problems=40),
     "mapr": lambda _: replace(
         BASE, settings={"method": "mapr", "reward": {"function": "benchmarks.rewards:varied", "correct_at": 0.5}}

@@ -30,6 +30,7 @@ class Workload:
     max_new_tokens: int = 192
     reward: str = "varied"  # a function of rewards.py
     steps: int = 2  # the first warms up and is not counted
+    spare: int = 1  # the data has so many times the problems that whole groups would take
     prompt: Callable[[str], str] = step_by_step
     settings: dict[str, Any] = field(default_factory=dict)
 
@@ -41,7 +42,7 @@ class Workload:
         distinct = {problem.text: problem.answer for problem in arithmetic.training_problems(seed=0)}
         rows = [
             {"prompt": [{"role": "user", "content": self.prompt(text)}], "answer": answer, "end": _SMALL_MODEL_END}
-            for text, answer in list(distinct.items())[: self.problems * self.steps]
+            for text, answer in list(distinct.items())[: self.problems * self.steps * self.spare]
         ]
         (folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         config = {

@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import signal
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
@@ -32,6 +33,7 @@ _DEFAULTS = {
 _ON_CPU = {"enforce_eager": True, "hf_overrides": UNTIED, "enable_chunked_prefill": False}
 CPU_CACHE_BYTES = 1 << 30  # The cache is small, as it stays during the update.
 _SPARE_TOKENS = 512  # The cache has whole blocks, and keeps one back.
+_LLVM = "llvmlite.binding.ffi"  # On CPU, vLLM looks into every module as it starts, and fails on this one.
 _KERNEL_VARIABLE = "_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"  # PyTorch sets it whenever vLLM loads a compiled kernel.
 _RELOAD_LOG = "vllm.model_executor.model_loader.reload.inplace"
 
@@ -153,7 +155,7 @@ def _start(
         stack.callback(parallel_state.destroy_model_parallel)
         index = torch.cuda.current_device() if device.type == "cuda" else 0
         os.environ.update(RANK=str(dist.get_rank()), LOCAL_RANK=str(index), VLLM_ENABLE_V1_MULTIPROCESSING="0")
-        with explained(f"vLLM cannot start with {policy.description.name}", Exception):
+        with _hidden(_LLVM), explained(f"vLLM cannot start with {policy.description.name}", Exception):
             llm = LLM(
                 policy.description.whole_model,
                 dtype=policy.dtype,
@@ -168,6 +170,15 @@ def _start(
             )
         # On a GPU it has gone down to one, since idle threads spin and slow its scheduler.
         return llm, torch.get_num_threads() if device.type == "cuda" else threads
+
+
+@contextmanager
+def _hidden(module: str) -> Iterator[None]:
+    hidden = {module: sys.modules.pop(module)} if module in sys.modules else {}
+    try:
+        yield
+    finally:
+        sys.modules.update(hidden)
 
 
 def _memory(
