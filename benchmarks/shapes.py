@@ -5,10 +5,10 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 import tomli_w
 
@@ -47,7 +47,6 @@ SHAPES: dict[str, Callable[[Path], Workload]] = {
     "lone-rollouts": lambda _: replace(
         BASE, samples=8, settings={"selector": "lab.running:Singles", "loss": {"advantage": "batch-mean"}}, spare=8
     ),
-    "half": lambda _: replace(BASE, problems=2),
     "lora": lambda _: replace(BASE, problems=2, settings={"lora": {"rank": 16}}),
     "ten-times": lambda _: replace(BASE, problems=40),
     "mapr": lambda _: replace(
@@ -76,10 +75,10 @@ def time_shape(name: str) -> None:
     )
 
 
-def time_far_limit(tiny: bool = False) -> None:
+def time_far_limit() -> None:
     """One token in twelve ends an answer. The two limits take turns, with the same prompts, seeds and cache."""
-    job = sampling_job(SMALL_MODEL, [[[1] * 16] * (1 if tiny else 8)])
-    limits = [2, *(96, 1500) * (1 if tiny else 2)]
+    job = sampling_job(SMALL_MODEL, [[[1] * 16] * 8])
+    limits = [2, *(96, 1500) * 2]
     job["rounds"] = [[(prompt, samples, limit) for prompt, samples, _ in job["rounds"][0]] for limit in limits]
     result = run_worker("selfcast_sampling", job | {"ends": list(range(0, 49_152, 12)), "cache_tokens": 16_384})
     tight, far = (token_rate(select(result, slice(first, None, 2))) for first in (0, 1))
@@ -87,21 +86,26 @@ def time_far_limit(tiny: bool = False) -> None:
     print(f"  tokens in each round: {result['tokens']}")
 
 
-def time_uneven(tiny: bool = False) -> None:
+def time_uneven(workload: Workload, carries: Sequence[int]) -> None:
     """Sampling for training, with no update. Carried rollouts are all finished and counted in the last step."""
-    stories, results = replace(STORIES.tiny() if tiny else STORIES, reward="constant"), {}
-    for carry in (0, 2):
+    results = {}
+    for carry in carries:
         with tempfile.TemporaryDirectory() as folder:
-            job = replace(stories, steps=carry + 1, settings={"sampler": {"carry_steps": carry}}).job(Path(folder))
+            job = replace(workload, reward="constant", settings={"sampler": {"carry_steps": carry}}).job(Path(folder))
             results[carry] = run_worker("selfcast_step", job | {"unsaved": True}, warm_up=False)
-    mean = round(sum(results[2]["tokens"]) / (3 * stories.problems * stories.samples))
-    rounds = [[[length] * stories.samples] * stories.problems for length in (2, mean)]
-    even = token_rate(run_worker("selfcast_sampling", sampling_job(SMALL_MODEL, rounds)))
+    mean = round(fmean(results[0]["tokens"]) / (workload.problems * workload.samples))
+    rounds = [[[length] * workload.samples] * workload.problems for length in (2, mean)]
+    even = token_rate(run_worker("selfcast_sampling", sampling_job(workload.model, rounds)))
     for carry, result in results.items():
         share = token_rate(result, "sampling") / even
-        print(
-            f"Uneven rollouts with carry_steps={carry}: {share:.0%} of the {even:,.0f} tokens/s of even ones of {mean}"
-        )
+        print(f"Uneven, with carry_steps={carry}: {share:.0%} of the {even:,.0f} tokens/s of even rollouts of {mean}")
+
+
+def time_carrying() -> None:
+    """Lengths are geometric. The first step and the last cannot carry, so it takes many."""
+    with tempfile.TemporaryDirectory() as folder:
+        workload = _random("135m-three-layers", Path(folder), 150)
+        time_uneven(replace(workload, problems=2, max_new_tokens=1024, steps=10), carries=(0, 3))
 
 
 def time_notions() -> None:
@@ -136,7 +140,13 @@ def time_help() -> None:
 
 
 if __name__ == "__main__":
-    others = {"far-limit": time_far_limit, "uneven": time_uneven, "notions": time_notions, "help": time_help}
+    others = {
+        "far-limit": time_far_limit,
+        "uneven": lambda: time_uneven(replace(STORIES, steps=1), carries=(0,)),
+        "carrying": time_carrying,
+        "notions": time_notions,
+        "help": time_help,
+    }
     print("| Shape | Tokens | API, s | CLI, s | Sampling, tokens/s | Update, tokens/s | The rest | Peak GB |")
     for name in sys.argv[1:] or [*SHAPES, *others]:
         others[name]() if name in others else time_shape(name)
