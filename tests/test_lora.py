@@ -10,6 +10,7 @@ from selfcast import SelfcastError
 from selfcast.config.schema import LoraConfig
 from selfcast.models.distribution import Distribution
 from selfcast.models.saving import model_writer
+from selfcast.sampling import packed_weights
 from selfcast.sampling.embedded import EmbeddedSampler
 from selfcast.sampling.protocol import Request
 
@@ -75,3 +76,14 @@ def test_a_lora_run_resumes_exactly(settings, tmp_path):
     assert without_times(resumed.metrics) == without_times(unbroken.metrics)
     for name in ("model.safetensors", "adapter/adapter_model.safetensors"):
         assert (resumed.model / name).read_bytes() == (unbroken.model / name).read_bytes()
+
+
+@pytest.mark.parametrize("merged", [True, False])
+def test_the_sampler_merges_lora_on_cpu_only_where_the_copy_fits(settings, monkeypatch, merged):
+    decoders, make = [], packed_weights.LlamaDecoder
+    monkeypatch.setattr(packed_weights, "device_memory", lambda *_: 1 << 40 if merged else 1)
+    monkeypatch.setattr(packed_weights, "LlamaDecoder", lambda *parts: decoders.append(parts) or make(*parts))
+    changes = {"steps": 3, "lr": 0.02, "lora": {"rank": 3}, "eval": {"every": 0}}
+    metrics = selfcast.train(settings | changes, lambda response, gold: len(response) % 2).metrics
+    assert bool(decoders) is merged
+    assert all(line["grad_norm"] and line["logprob_gap"] < 1e-4 for line in metrics)

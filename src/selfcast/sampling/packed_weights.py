@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from selfcast.kernels.linear import Linear
 from selfcast.models.feed_forward import gated_blocks, has_silu, is_fused
-from selfcast.models.hardware import has_native_bf16
+from selfcast.models.hardware import device_memory, has_native_bf16
 from selfcast.models.kernel_layers import is_llama_like
 from selfcast.models.policy import Policy
+from selfcast.sampling.decoding_model import copies_weights
 from selfcast.sampling.llama_decoder import LlamaDecoder
 
 _TYPICAL_ROWS = 64
@@ -41,8 +42,8 @@ def packed_forwards(policy: Policy, rounded: bool = False) -> dict[nn.Module, Ca
 
 
 def _kernel_forwards(policy: Policy, rounded: bool) -> dict[nn.Module, Callable[..., Any]]:
-    model = policy.model
-    if policy.adapters and not rounded:  # Merging would take a second copy of the weights in fp32.
+    model, size = policy.model, sum(weight.nbytes for weight in policy.model.parameters())
+    if policy.adapters and not (rounded or copies_weights(size, device_memory(policy.device, 1), lora=True)):
         layers = ((module, module.weight) for module in model.modules() if type(module) is nn.Linear)
         return {module: Linear(weight, module.bias, rounded) for module, weight in layers}
     linears = {module: Linear(weight, module.bias, rounded) for module, weight in _linear_layers(policy)}

@@ -126,15 +126,11 @@ def _weights(config: Config, sizes: Sizes, machine: Machine) -> tuple[float, flo
     copy, frozen = size * sizes.total, size * (sizes.total - sizes.trained)
     trained_share, sharded = sizes.trained / sizes.total, machine.ranks > 1
     lasting = _RUNTIME[machine.kind] + (16 * sizes.trained + frozen) / machine.ranks
-    packed = config.sampler.is_embedded and machine.kind == "cpu" and size == 2
-    sampling: float = copy * packed
-    if config.sampler.is_embedded and config.sampler.rounded and machine.kind == "cpu" and not packed:
-        sampling = copy / 2
-    if (
-        config.sampler.is_embedded
-        and machine.kind == "cuda"
-        and copies_weights(copy, machine.capacity, bool(config.lora.rank))
-    ):
+    copies, sampling = copies_weights(copy, machine.capacity, bool(config.lora.rank)), 0.0
+    if config.sampler.is_embedded and machine.kind == "cpu":
+        is_halved = config.sampler.rounded and size == 4
+        sampling = copy / 2 if is_halved else copy * (size == 2 or (copies and bool(config.lora.rank)))
+    elif config.sampler.is_embedded and copies:
         lasting += size * (sizes.total - sizes.outside_layers)
     if engine == "vllm" and machine.kind == "cpu":  # On CPU, vLLM cannot give memory back.
         lasting += _RUNTIME["cpu"] + copy + size * sizes.output_layer + CPU_CACHE_BYTES
