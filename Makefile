@@ -63,6 +63,8 @@ bench: install .venv-vllm/installed
 	$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.tools
 	$(BIN)/python -m benchmarks.shapes
+	$(BIN)/python -m benchmarks.overlap
+	$(BIN)/python -m benchmarks.slow_rewards
 	$(BIN)/python -m benchmarks.scaling
 
 # A third party's CPU build of vLLM, for tests and benchmarks only, beside the oldest transformers that is supported.
