@@ -30,7 +30,7 @@ def margins_of(values: np.ndarray) -> np.ndarray:
 def table(title: str, comparison: Comparison) -> str:
     """A method's cost is where its mean curve first reaches the baseline's mean at the end."""
     budget, found = comparison[BASELINE][0].tokens, {name: curves(runs) for name, runs in comparison.items()}
-    target = on_grid(found[BASELINE], "eval_reward", budget)[:, -1].mean()
+    target = on_grid(found[BASELINE], "eval_reward", budget).mean(0)[-1]
     whole = on_grid(found[BASELINE], "cpu_seconds", budget)[:, -1].mean()
     rows = [
         f"| {title} | Seeds | Start | End | pass@8 | Tokens, thousands | Times fewer | Seconds | Times as fast |",
@@ -65,5 +65,5 @@ def plot(comparisons: Mapping[str, Comparison], path: Path) -> None:
             axes.fill_between(tokens, mean - margins, mean + margins, alpha=0.15)
         axes.set(title=title, xlabel="Generated tokens, thousands", ylabel="Held-out accuracy, %")
         axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].legend(frameon=False)
+    figure.axes[0].legend(frameon=False, loc="lower right", fontsize="small")
     figure.savefig(path, dpi=110)
