@@ -62,17 +62,20 @@ def lab_run(task: str, method: str, knobs: Knobs, seed: int, tokens: int, change
     return Run(task, settings | own | changes, tokens)
 
 
-def tuned(task: str, method: str) -> Knobs:
-    """A task that nothing was tuned on takes the settings of `chains`."""
+def _tuning(task: str) -> dict[str, Any]:
+    """By method, its best knobs and their score. A task that nothing was tuned on takes those of `chains`."""
     found = json.loads(TUNED.read_text())
-    return Knobs(**found.get(task, found["chains"])[method]["knobs"])
+    return found.get(task, found["chains"])
+
+
+def tuned(task: str, method: str) -> Knobs:
+    return Knobs(**_tuning(task)[method]["knobs"])
 
 
 def rivals(task: str) -> list[str]:
     """Of GRPO's other group sizes, only the one that did best in tuning is compared."""
-    found = json.loads(TUNED.read_text())
     baseline, ours, singles, *sizes = METHODS
-    return [baseline, ours, singles, max(sizes, key=lambda name: found.get(task, found["chains"])[name]["score"])]
+    return [baseline, ours, singles, max(sizes, key=lambda name: _tuning(task)[name]["score"])]
 
 
 def compare(task: str, methods: list[str], seeds: int, tokens: int, **changes: Any) -> Comparison:

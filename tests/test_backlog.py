@@ -3,6 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file
+from test_training import coin
 from tiny import load_plain, make_model, plain_logprobs, read_jsonl, without_times, write_jsonl
 
 import selfcast
@@ -10,10 +11,6 @@ from selfcast import SelfcastError
 from selfcast.sampling.protocol import Completion
 
 LAGS = [{"carry_steps": 3}, {"ahead": True}, {"carry_steps": 2, "ahead": True}]
-
-
-def parity(response, gold):
-    return len(response) % 2
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +26,7 @@ def settings(settings, brief):
 
 
 def train(settings, name, on_step=None, **changes):
-    return selfcast.train(settings | {"out": f"{settings['out']}-{name}"} | changes, parity, on_step)
+    return selfcast.train(settings | {"out": f"{settings['out']}-{name}"} | changes, coin, on_step)
 
 
 def responses(batches):

@@ -47,15 +47,24 @@ class Backlog:
 
     def take(self, step: int, plan: Planning, sampling: Sampling, early: Finished) -> list[Group]:
         """The groups that are finished after this step's pass, without rewards. `early` gets those that finish now."""
+        arrived: dict[int, Group] = {}
+
+        def arrive(at: int, one: Underway) -> None:
+            if one.is_finished:
+                arrived[at] = self._runner.group(one, sampling)
+                early(arrived[at])
+
         if self._stage == "open":
             self._add(plan(step), sampling)
         while self._stage != "sampled" or self._must_go_on(step):
             self._flight = self._fly(step, sampling)
-            self.land(lambda _, one: early(self._runner.group(one, sampling)) if one.is_finished else None)
-        finished = [one for one in self._groups if one.is_finished]
+            self.land(arrive)
+        finished = {at: one for at, one in enumerate(self._groups) if one.is_finished}
         self._groups, self._stage = [one for one in self._groups if not one.is_finished], "open"
-        self._lengths = [*self._lengths, *(len(own.tokens) for one in finished for own in one.completions)][-_RECENT:]
-        return [self._runner.group(one, sampling) for one in finished]
+        groups = [arrived.get(at) or self._runner.group(one, sampling) for at, one in finished.items()]
+        lengths = (len(one.tokens) for group in groups for one in group.trajectories)
+        self._lengths = [*self._lengths, *lengths][-_RECENT:]
+        return groups
 
     def look_ahead(self, step: int, plan: Planning, sampling: Sampling) -> None:
         """Begin the pass of `step`, before the update of the step before it. `land` ends it."""
