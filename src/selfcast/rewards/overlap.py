@@ -6,7 +6,6 @@ process, because a client that a function has made once belongs to the loop that
 
 import asyncio
 import contextvars
-import ctypes
 import inspect
 import math
 import sys
@@ -20,7 +19,7 @@ from traceback import FrameSummary, extract_stack, extract_tb
 from typing import Any, NamedTuple
 
 from selfcast.rewards.faults import Fault
-from selfcast.rewards.time_limit import CallTimer, TimedOut
+from selfcast.rewards.time_limit import CallTimer, TimedOut, time_out
 
 _TICKS = 25  # A time limit is counted in this many ticks.
 _TURNS = 32  # In so many turns of the loop, a call gets from one wait to the next.
@@ -182,12 +181,11 @@ def _start_thread(run: Callable[[], Any]) -> tuple[threading.Thread, Future[Any]
 
 
 async def _in_thread(run: Callable[[], Any], stack: list[FrameSummary]) -> Any:
-    """No signal reaches a thread. One that is given up gets TimedOut as soon as it runs Python again."""
     thread, future = _start_thread(run)
     try:
         return await asyncio.wrap_future(future)
     except asyncio.CancelledError:
         if not future.done() and (frame := sys._current_frames().get(thread.ident or 0)):
             stack += extract_stack(frame)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(TimedOut))
+            time_out(thread)
         raise

@@ -4,6 +4,7 @@ Two clocks send SIGVTALRM, since neither is enough. A thread wakes a call that i
 or a huge power holds the GIL. The kernel's CPU timer fires then, but stands still during a wait.
 """
 
+import ctypes
 import math
 import signal
 import threading
@@ -37,6 +38,11 @@ def time_limit(seconds: float) -> Iterator["CallTimer"]:
             stack.callback(watcher.join)
             stack.callback(done.set)
         yield clock
+
+
+def time_out(thread: threading.Thread) -> None:
+    """No signal reaches another thread. It gets TimedOut as soon as it runs Python again."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(TimedOut))
 
 
 def _restore(handler: "signal._HANDLER", timer: tuple[float, float]) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import ctypes
 import inspect
 import threading
 from collections.abc import Awaitable, Callable
@@ -12,7 +11,7 @@ from functools import cache
 from queue import SimpleQueue
 from typing import Any
 
-from selfcast.rewards.time_limit import TimedOut, time_limit
+from selfcast.rewards.time_limit import TimedOut, time_limit, time_out
 
 _Jobs = SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
 _loop_lock = threading.Lock()
@@ -62,10 +61,8 @@ class Worker:
         return future
 
     def _abandon(self) -> None:
-        """No signal reaches a thread. It gets TimedOut as soon as it runs Python again."""
         assert self._running
-        thread = ctypes.c_ulong(self._running[0].ident or 0)
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(TimedOut))
+        time_out(self._running[0])
         self.stop()
 
 
